@@ -9,11 +9,12 @@ set(STEPWELL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address
 include(cmake/targets.cmake)
 
 find_package(Threads REQUIRED)
+find_package(Boost 1.81 CONFIG REQUIRED)
 find_package(fmt REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 
-foreach(folder base device cuda_module storage transport coordinator worker models cli)
+foreach(folder base device storage/stores storage/run transport coordinator worker models tools cli)
   add_subdirectory(${folder})
 endforeach()
 add_subdirectory(c_api)

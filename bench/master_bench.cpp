@@ -8,8 +8,8 @@
 #include "base/error.h"
 #include "base/overloaded.h"
 #include "coordinator/master.h"
-#include "storage/checkpoint/manifest_json.h"
-#include "storage/checkpoint/names.h"
+#include "storage/run/checkpoint/manifest_json.h"
+#include "storage/run/checkpoint/names.h"
 
 namespace stepwell {
 namespace {

@@ -12,10 +12,10 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/page_buffer.h"
+#include "base/parallel.h"
 #include "base/text.h"
-#include "storage/cloud/parallel.h"
-#include "storage/log/run_log.h"
-#include "storage/ownership/claim.h"
+#include "storage/run/log/run_log.h"
+#include "storage/run/ownership/claim.h"
 #include "tests/support/memory_store.h"
 
 namespace stepwell {
@@ -95,7 +95,7 @@ void fill_log(Store& store, const Env& env, std::int64_t entries) {
     log.append(entry::Publish{.id = {step, owner, 1}, .manifest_hash = Hash().tagged()});
   }
   const std::vector<ListItem> items = memory->list("", {.recursive = true});
-  cloud::run_in_parallel(*env.clock, items.size(), 8, [&](std::uint64_t index, const Clock&) {
+  run_in_parallel(*env.clock, items.size(), 8, [&](std::uint64_t index, const Clock&) {
     store.put(items[index].name, memory->read(items[index].name, kGiB).value());
   });
   fmt::print(R"({{"entries": {}}})", log.state().sequence);

@@ -3,7 +3,7 @@ find_package(yaml-cpp REQUIRED)
 
 # yaml-cpp's target gained its namespace in 0.8.
 set(yaml $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
-stepwell_library(cli EXCLUDE main.cpp PUBLIC stepwell_worker stepwell_models ${yaml}
+stepwell_library(cli EXCLUDE main.cpp PUBLIC stepwell_tools stepwell_models ${yaml}
                      PRIVATE CLI11::CLI11)
 
 # CLI11 runs once, for microseconds, and takes far longer to optimise.

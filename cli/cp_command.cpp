@@ -10,7 +10,7 @@
 #include "cli/output.h"
 #include "cli/progress.h"
 #include "cli/words.h"
-#include "storage/copy/copy.h"
+#include "tools/copy/copy.h"
 
 namespace stepwell::cli {
 namespace {

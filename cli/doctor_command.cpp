@@ -9,7 +9,7 @@
 #include "cli/json_text.h"
 #include "cli/output.h"
 #include "cli/words.h"
-#include "worker/doctor/doctor.h"
+#include "tools/doctor/doctor.h"
 
 namespace stepwell::cli {
 namespace {

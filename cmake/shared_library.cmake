@@ -1,8 +1,8 @@
 # libstepwell.so, which is what other projects link. It loads the MPI and CUDA modules from its own
 # folder, so a program that uses it has nothing to copy or to find.
 
-set(parts stepwell_c_api stepwell_worker stepwell_storage stepwell_transport stepwell_coordinator
-          stepwell_device stepwell_base)
+set(parts stepwell_c_api stepwell_trials stepwell_worker stepwell_coordinator stepwell_transport
+          stepwell_storage stepwell_stores stepwell_device stepwell_base)
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_library(stepwell_shared SHARED ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
 list(TRANSFORM parts REPLACE ".+" "$<TARGET_FILE:\\0>" OUTPUT_VARIABLE archives)

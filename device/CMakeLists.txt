@@ -1,1 +1,2 @@
-stepwell_library(device PUBLIC stepwell_base PRIVATE ${CMAKE_DL_LIBS})
+stepwell_library(device EXCLUDE module PUBLIC stepwell_base PRIVATE ${CMAKE_DL_LIBS})
+add_subdirectory(module)

@@ -4,17 +4,10 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/random.h"
 #include "models/invalid.h"
-#include "models/random.h"
 
 namespace stepwell::models {
-namespace {
-
-void shuffle(std::vector<std::uint32_t>& items, Random random) {
-  for (std::size_t n = items.size(); n > 1; --n) std::swap(items[n - 1], items[random.below(n)]);
-}
-
-}  // namespace
 
 Split hold_out(std::int64_t samples, double share, std::uint64_t seed) {
   const std::int64_t held =
@@ -25,7 +18,7 @@ Split hold_out(std::int64_t samples, double share, std::uint64_t seed) {
   }
   std::vector<std::uint32_t> all(static_cast<std::size_t>(samples));
   std::iota(all.begin(), all.end(), 0U);
-  shuffle(all, Random(seed, Random::Use::kHoldOut));
+  Random(seed, Random::Use::kHoldOut).shuffle(all);
   return {.train = {all.begin() + held, all.end()},
           .validation = {all.begin(), all.begin() + held}};
 }
@@ -49,7 +42,7 @@ std::int64_t Batches::batch_begin(std::int64_t step) const {
 Samples Batches::epoch_order(std::int64_t step) {
   if (const std::int64_t epoch = step / steps_per_epoch(); epoch != shuffled_epoch_) {
     shuffled_ = samples_;
-    shuffle(shuffled_, Random(seed_, Random::Use::kShuffle, static_cast<std::uint64_t>(epoch)));
+    Random(seed_, Random::Use::kShuffle, static_cast<std::uint64_t>(epoch)).shuffle(shuffled_);
     shuffled_epoch_ = epoch;
   }
   return shuffled_;

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "models/update_rules.h"
+#include "device/update_rules.h"
 
 // The loops around the matrix products. Each is compiled for several instruction sets, and fixes
 // its order of operations, so all of them give the same bits at any alignment.

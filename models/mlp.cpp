@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/random.h"
 #include "models/invalid.h"
-#include "models/random.h"
 
 namespace stepwell::models {
 namespace {

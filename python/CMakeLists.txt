@@ -10,12 +10,10 @@ if(no_nanobind)
 endif()
 find_package(nanobind CONFIG REQUIRED)
 
-# The shuffle is the built-in model's; the rest of that library would bring oneDNN along.
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
-nanobind_add_module(stepwell_python NB_SUPPRESS_WARNINGS NOMINSIZE ${sources}
-                    ${PROJECT_SOURCE_DIR}/models/batches.cpp)
+nanobind_add_module(stepwell_python NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 stepwell_unite(stepwell_python)
-target_link_libraries(stepwell_python PRIVATE stepwell_worker)
+target_link_libraries(stepwell_python PRIVATE stepwell_worker stepwell_trials)
 # Frameworks bring their own fmt, spdlog and Boost, and must not meet these.
 target_link_options(stepwell_python PRIVATE LINKER:--exclude-libs,ALL)
 

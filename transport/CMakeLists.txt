@@ -1,4 +1,3 @@
-find_package(Boost 1.81 CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
 stepwell_library(transport EXCLUDE mpi_module PUBLIC stepwell_device

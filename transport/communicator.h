@@ -1,6 +1,6 @@
 #pragma once
 
-#include <stepwell/run.h>
+#include <stepwell/run_options.h>
 
 #include <functional>
 #include <memory>
@@ -94,7 +94,7 @@ class Communicator {
   [[nodiscard]] virtual std::unique_ptr<GradientSum> make_sum(const GradientOptions& options,
                                                               const Poll& poll) = 0;
 
-  // Transfers between all ranks. Null for a group that does not use MPI.
+  // Transfers between all ranks. Null for a group that is alone or has only a broadcast.
   [[nodiscard]] virtual std::unique_ptr<Network> make_network() = 0;
 
   // Some rank is gone or stuck, so nothing may wait for the others again, at exit either.

@@ -39,14 +39,14 @@ LaneLoop::LaneLoop(RankLink& link, Communicator& group, const GpuStream& stream)
 std::unique_ptr<GradientSum> LaneLoop::make_sum(const GpuStream& stream) {
   const GradientOptions& options = link_.options().gradients;
   if (!options.device.is_gpu()) return communicator_->make_sum(options, poll_);
-  std::unique_ptr<Network> mpi = communicator_->make_network();
-  // Ranks that torchrun started have no MPI to find each other's NCCL with.
-  const Gather gather = [&, by_mpi = mpi != nullptr](const std::string& mine) {
-    if (by_mpi) return communicator_->all_gather(mine, poll_);
+  std::unique_ptr<Network> network = communicator_->make_network();
+  // A group with only a broadcast cannot gather, so its ranks find each other through the master.
+  const Gather gather = [&, gathers = network != nullptr](const std::string& mine) {
+    if (gathers) return communicator_->all_gather(mine, poll_);
     return typed_round(link_, "setting up NCCL", mine,
                        [](const std::vector<std::string>& all) { return all; });
   };
-  return make_gpu_sum({options, {link_.rank(), link_.size(), gather}, &stream}, std::move(mpi),
+  return make_gpu_sum({options, {link_.rank(), link_.size(), gather}, &stream}, std::move(network),
                       split_, poll_);
 }
 

@@ -6,7 +6,7 @@
 #include <deque>
 #include <mutex>
 
-#include "transport/quiet_thread.h"
+#include "base/quiet_thread.h"
 
 namespace stepwell {
 

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "base/bytes.h"
-#include "storage/checkpoint/manifest.h"
+#include "storage/run/checkpoint/manifest.h"
 #include "transport/communicator.h"
 
 namespace stepwell {

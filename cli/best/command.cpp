@@ -15,7 +15,7 @@
 #include "cli/output.h"
 #include "cli/words.h"
 #include "models/invalid.h"
-#include "storage/trials/record.h"
+#include "tools/trials/record.h"
 
 namespace stepwell::cli {
 namespace {

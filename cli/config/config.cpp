@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "models/invalid.h"
-#include "storage/trials/rule.h"
+#include "tools/trials/rule.h"
 
 namespace stepwell::cli {
 namespace {

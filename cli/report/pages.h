@@ -3,7 +3,7 @@
 #include <stepwell/trials.h>
 
 #include "cli/report/html.h"
-#include "storage/curves/history.h"
+#include "storage/run/curves/history.h"
 
 namespace stepwell::cli {
 

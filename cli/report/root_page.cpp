@@ -8,7 +8,7 @@
 #include "cli/report/pages.h"
 #include "cli/report/timeline.h"
 #include "cli/words.h"
-#include "storage/trials/record.h"
+#include "tools/trials/record.h"
 
 namespace stepwell::cli {
 namespace {

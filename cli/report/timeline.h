@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/report/html.h"
-#include "storage/curves/history.h"
+#include "storage/run/curves/history.h"
 
 namespace stepwell::cli {
 

@@ -7,11 +7,11 @@
 #include "base/hash.h"
 #include "cli/inspect/render.h"
 #include "cli/sweep/plan.h"
-#include "storage/log/log_files.h"
-#include "storage/log/run_log.h"
-#include "storage/ownership/claim.h"
-#include "storage/trials/folder_store.h"
-#include "storage/trials/record.h"
+#include "storage/run/log/log_files.h"
+#include "storage/run/log/run_log.h"
+#include "storage/run/ownership/claim.h"
+#include "tools/trials/folder_store.h"
+#include "tools/trials/record.h"
 
 namespace stepwell::cli {
 namespace {

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "cli/sweep/trial_process.h"
-#include "storage/store.h"
+#include "storage/stores/store.h"
 
 namespace stepwell::cli {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cli/sweep/messages.h"
-#include "storage/ownership/counter_watch.h"
+#include "storage/run/ownership/counter_watch.h"
 
 namespace stepwell::cli {
 

@@ -5,7 +5,7 @@
 #include "cli/sweep/roles.h"
 #include "cli/sweep/slots.h"
 #include "cli/words.h"
-#include "storage/trials/record.h"
+#include "tools/trials/record.h"
 
 namespace stepwell::cli {
 namespace {

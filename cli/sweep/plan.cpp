@@ -16,7 +16,7 @@
 #include "cli/sweep/space.h"
 #include "cli/sweep/trial_name.h"
 #include "models/invalid.h"
-#include "storage/store.h"
+#include "storage/stores/store.h"
 
 namespace stepwell::cli {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "base/machine.h"
 #include "cli/words.h"
-#include "storage/trials/folder_store.h"
-#include "storage/trials/record.h"
+#include "tools/trials/folder_store.h"
+#include "tools/trials/record.h"
 
 namespace stepwell::cli {
 namespace {

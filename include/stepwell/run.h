@@ -39,19 +39,6 @@ struct TrackOptions {
   bool guarded = false;
 };
 
-// One micro-batch for this rank to compute.
-struct Lane {
-  int index = 0;
-  std::span<float> gradient;  // add this lane's gradient here; it is on GradientOptions::device
-
-  // Matters only with GradientOptions::clear off: if false, `gradient` holds stale values and
-  // every element must be overwritten.
-  bool accumulate = true;
-
-  // The same buffer, as values of GradientOptions::dtype. Unless that is kF32, `gradient` is empty.
-  void* data = nullptr;
-};
-
 // The checkpoint that a run is about to restore.
 struct Restoring {
   std::vector<TensorInfo> tensors;

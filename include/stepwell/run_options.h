@@ -8,6 +8,7 @@
 #include <csignal>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -60,6 +61,19 @@ struct GradientOptions {
   Device device{};
   DType dtype = DType::kF32;  // of a lane's gradient: also kBF16 or kF16. The sum is always kF32
   GpuTransport transport = GpuTransport::kNccl;
+};
+
+// One micro-batch for this rank to compute.
+struct Lane {
+  int index = 0;
+  std::span<float> gradient;  // add this lane's gradient here; it is on GradientOptions::device
+
+  // Matters only with GradientOptions::clear off: if false, `gradient` holds stale values and
+  // every element must be overwritten.
+  bool accumulate = true;
+
+  // The same buffer, as values of GradientOptions::dtype. Unless that is kF32, `gradient` is empty.
+  void* data = nullptr;
 };
 
 struct RunOptions {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "device/mlp_kernels.h"
 #include "device/resources.h"
-#include "models/gpu/kernels.h"
 #include "models/mlp.h"
 
 namespace stepwell::models {

@@ -5,7 +5,7 @@
 #include <csignal>
 #include <numeric>
 
-#include "models/batches.h"
+#include "base/random.h"
 #include "python/binding/calls.h"
 #include "python/binding/values.h"
 
@@ -40,18 +40,12 @@ void bind_signals(nb::module_& module) {
   module.def("obey_only", &obey_only);
 }
 
-void bind_shuffle(nb::module_& module) {
-  nb::class_<models::Batches>(module, "Shuffle")
-      .def("__init__",
-           [](models::Batches* self, std::uint32_t count, std::int64_t batch, std::uint64_t seed) {
-             std::vector<std::uint32_t> samples(count);
-             std::iota(samples.begin(), samples.end(), 0U);
-             new (self) models::Batches(std::move(samples), batch, 1, seed);
-           })
-      .def("batch", [](models::Batches& batches, std::int64_t step) {
-        const models::Samples samples = batches.lane(step, 0);
-        return nb::bytes(samples.data(), samples.size_bytes());
-      });
+// The order of an epoch's samples, as 32-bit numbers. The built-in model has the same.
+nb::bytes epoch_order(std::uint32_t count, std::uint64_t seed, std::uint64_t epoch) {
+  std::vector<std::uint32_t> samples(count);
+  std::iota(samples.begin(), samples.end(), 0U);
+  Random(seed, Random::Use::kShuffle, epoch).shuffle(samples);
+  return nb::bytes(samples.data(), std::span(samples).size_bytes());
 }
 
 // A DLPack view of memory that stepwell owns.
@@ -68,7 +62,7 @@ void bind_all(nb::module_& module) {
   bind_running(module);
   bind_reading(module);
   bind_signals(module);
-  bind_shuffle(module);
+  module.def("epoch_order", &epoch_order);
   module.def("floats_at", &floats_at, nb::rv_policy::reference);
   module.def("version", &version);
   module.def("parse_bytes", &parse_bytes);

@@ -49,7 +49,7 @@ class Batches:
                 raise InvalidError(f"share must be a pair (index, count), not {share!r}")
             whole("a share's index", share[0], 0, whole("a share's count", share[1], 1) - 1)
         self._share = share
-        self._shuffle = _core.Shuffle(self.samples, self.batch, self.seed)
+        self._shuffled = (-1, b"")  # an epoch and its order
 
     @property
     def per_epoch(self) -> int:
@@ -123,8 +123,10 @@ class Batches:
 
     def _whole_at(self, position: int) -> Indices:
         epoch, number = divmod(position, self.per_epoch)
-        packed = self._shuffle.batch(epoch * -(-self.samples // self.batch) + number)
-        return np.frombuffer(packed, np.uint32).astype(np.int64)
+        if self._shuffled[0] != epoch:
+            self._shuffled = epoch, _core.epoch_order(self.samples, self.seed, epoch)
+        order = np.frombuffer(self._shuffled[1], np.uint32)
+        return order[number * self.batch : (number + 1) * self.batch].astype(np.int64)
 
     def _own_share(self) -> tuple[int, int]:
         if self._share is None:

@@ -3,9 +3,9 @@
 #include <cstring>
 #include <random>
 
-#include "storage/checkpoint/manifest_json.h"
-#include "storage/checkpoint/safetensors.h"
-#include "storage/checksummed_json.h"
+#include "storage/run/checkpoint/manifest_json.h"
+#include "storage/run/checkpoint/safetensors.h"
+#include "storage/run/checksummed_json.h"
 #include "tests/support/helpers.h"
 
 namespace stepwell::test {

@@ -4,7 +4,7 @@
 #include <fstream>
 #include <functional>
 
-#include "storage/checkpoint/checkpoint_reader.h"
+#include "storage/run/checkpoint/checkpoint_reader.h"
 #include "tests/checkpoint/saving.h"
 #include "tests/support/helpers.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <random>
 
-#include "storage/checkpoint/manifest_json.h"
+#include "storage/run/checkpoint/manifest_json.h"
 #include "tests/checkpoint/fixture.h"
 
 namespace stepwell::test {

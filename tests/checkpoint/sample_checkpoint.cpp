@@ -2,7 +2,7 @@
 // to FOLDER/export-STEP, for other programs to read. Byte i of every tensor is (7 i + 1) mod 256.
 #include <fmt/core.h>
 
-#include "storage/checkpoint/checkpoint_reader.h"
+#include "storage/run/checkpoint/checkpoint_reader.h"
 #include "tests/checkpoint/saving.h"
 
 namespace stepwell::test {

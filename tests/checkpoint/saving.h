@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "storage/checkpoint/seal.h"
-#include "storage/checkpoint/shard.h"
+#include "storage/run/checkpoint/seal.h"
+#include "storage/run/checkpoint/shard.h"
 
 // Saves checkpoints the way a job's ranks do, from one thread.
 namespace stepwell::test {

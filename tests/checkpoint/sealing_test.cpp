@@ -3,8 +3,8 @@
 #include <cmath>
 #include <future>
 
-#include "storage/checkpoint/manifest_json.h"
-#include "storage/checkpoint/safetensors.h"
+#include "storage/run/checkpoint/manifest_json.h"
+#include "storage/run/checkpoint/safetensors.h"
 #include "tests/checkpoint/fixture.h"
 
 namespace stepwell::test {

@@ -1,8 +1,8 @@
 #include "cli/sweep/attempt.h"
-#include "storage/trials/folder_store.h"
-#include "storage/trials/record.h"
 #include "tests/support/faulty_store.h"
 #include "tests/support/helpers.h"
+#include "tools/trials/folder_store.h"
+#include "tools/trials/record.h"
 
 namespace stepwell::cli {
 namespace {

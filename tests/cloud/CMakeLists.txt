@@ -1,2 +1,2 @@
-stepwell_unit_test(cloud stepwell_storage)
-stepwell_test_program(store_driver SOURCES store_driver.cpp LIBRARIES stepwell_storage)
+stepwell_unit_test(cloud stepwell_stores)
+stepwell_test_program(store_driver SOURCES store_driver.cpp LIBRARIES stepwell_stores)

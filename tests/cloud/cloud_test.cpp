@@ -2,12 +2,12 @@
 #include <atomic>
 #include <random>
 
-#include "storage/cloud/bucket_store.h"
-#include "storage/cloud/credential.h"
-#include "storage/cloud/crypto.h"
-#include "storage/cloud/parallel.h"
-#include "storage/cloud/s3/credential_process.h"
-#include "storage/cloud/s3/multipart.h"
+#include "base/parallel.h"
+#include "storage/stores/cloud/bucket_store.h"
+#include "storage/stores/cloud/credential.h"
+#include "storage/stores/cloud/crypto.h"
+#include "storage/stores/cloud/s3/credential_process.h"
+#include "storage/stores/cloud/s3/multipart.h"
 #include "tests/support/helpers.h"
 
 namespace stepwell::cloud {

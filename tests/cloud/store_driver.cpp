@@ -9,8 +9,8 @@
 #include "base/hash.h"
 #include "base/json.h"
 #include "base/page_buffer.h"
-#include "storage/cloud/s3/sigv4.h"
-#include "storage/store.h"
+#include "storage/stores/cloud/s3/sigv4.h"
+#include "storage/stores/store.h"
 
 namespace stepwell {
 namespace {

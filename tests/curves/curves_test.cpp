@@ -1,9 +1,9 @@
 #include <stepwell/run.h>
 
-#include "storage/curves/history.h"
-#include "storage/curves/job_record.h"
-#include "storage/curves/score_curves.h"
-#include "storage/curves/training_curves.h"
+#include "storage/run/curves/history.h"
+#include "storage/run/curves/job_record.h"
+#include "storage/run/curves/score_curves.h"
+#include "storage/run/curves/training_curves.h"
 #include "tests/log/fixture.h"
 #include "worker/curves/pace_meter.h"
 

@@ -15,17 +15,16 @@ target_compile_options(stepwell_options INTERFACE
   -O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
 
 # Only what the targets reach, since instrumented code is slow to build.
-file(GLOB checkpoint_sources ${PROJECT_SOURCE_DIR}/storage/checkpoint/*.cpp)
+file(GLOB checkpoint_sources ${PROJECT_SOURCE_DIR}/storage/run/checkpoint/*.cpp)
 list(FILTER checkpoint_sources EXCLUDE REGEX "/(export|seal|shard)\\.cpp$")
-file(GLOB log_sources ${PROJECT_SOURCE_DIR}/storage/log/*.cpp)
+file(GLOB log_sources ${PROJECT_SOURCE_DIR}/storage/run/log/*.cpp)
 list(FILTER log_sources EXCLUDE REGEX "/verify_log\\.cpp$")
-set(other_sources storage/checksummed_json.cpp storage/store.cpp storage/retention/plan.cpp
-                  storage/curves/event_file.cpp transport/control/frame_decoder.cpp models/array.cpp)
+set(other_sources storage/run/checksummed_json.cpp storage/stores/store.cpp storage/run/retention/plan.cpp
+                  storage/run/curves/event_file.cpp transport/control/frame_decoder.cpp models/array.cpp)
 list(TRANSFORM other_sources PREPEND ${PROJECT_SOURCE_DIR}/)
 
 add_executable(fuzzer ${checkpoint_sources} ${log_sources} ${other_sources})
 stepwell_unite(fuzzer)
-find_package(Boost 1.81 CONFIG REQUIRED)
 find_package(simdjson CONFIG REQUIRED)
 target_link_libraries(fuzzer PRIVATE fuzz_targets stepwell_coordinator Boost::headers
                                      simdjson::simdjson ${DEFLATE_LIBRARY})

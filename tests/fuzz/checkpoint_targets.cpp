@@ -1,10 +1,10 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "storage/checkpoint/checkpoint_reader.h"
-#include "storage/checkpoint/manifest_json.h"
-#include "storage/checkpoint/safetensors.h"
-#include "storage/checksummed_json.h"
+#include "storage/run/checkpoint/checkpoint_reader.h"
+#include "storage/run/checkpoint/manifest_json.h"
+#include "storage/run/checkpoint/safetensors.h"
+#include "storage/run/checksummed_json.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/memory_store.h"
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "storage/curves/event_file.h"
+#include "storage/run/curves/event_file.h"
 #include "tests/fuzz/targets.h"
 
 namespace stepwell::fuzz {

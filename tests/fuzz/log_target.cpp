@@ -2,11 +2,11 @@
 #include <charconv>
 
 #include "base/error.h"
-#include "storage/checksummed_json.h"
-#include "storage/log/codec.h"
-#include "storage/log/log_files.h"
-#include "storage/log/run_log.h"
-#include "storage/retention/plan.h"
+#include "storage/run/checksummed_json.h"
+#include "storage/run/log/codec.h"
+#include "storage/run/log/log_files.h"
+#include "storage/run/log/run_log.h"
+#include "storage/run/retention/plan.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/memory_store.h"
 

@@ -3,8 +3,8 @@
 #include <deque>
 #include <numeric>
 
+#include "device/mlp_kernels.h"
 #include "models/batches.h"
-#include "models/gpu/kernels.h"
 #include "tests/transport/reference_sum.h"
 #include "transport/gpu/tree_passes.h"
 
@@ -79,8 +79,8 @@ TEST(Arithmetic, RowsHoldTheSamplesOfTheCpusLanes) {
           batches.epoch_order(step).subspan(batches.batch_begin(step), batches.batch_size(step));
       // A group may reach past the last lane.
       for (int lane = 0; lane <= lanes; ++lane) {
-        const models::LaneRows rows{batch.size(), static_cast<std::size_t>(lanes),
-                                    static_cast<std::size_t>(lane), rows_per_lane};
+        const LaneRows rows{batch.size(), static_cast<std::size_t>(lanes),
+                            static_cast<std::size_t>(lane), rows_per_lane};
         std::vector<std::uint32_t> found;
         for (std::size_t row = 0; row < rows_per_lane; ++row) {
           if (rows.place(row) < batch.size()) found.push_back(batch[rows.place(row)]);
@@ -98,7 +98,7 @@ TEST(Arithmetic, CrossEntropyMatchesWorkedValuesAtHugeLogits) {
   const std::uint32_t sample = 0;
   std::vector<float> slopes(2);
   float loss = 0;
-  models::CrossEntropy{logits.data(), &label, &sample, {1, 1, 0, 1}, 2, slopes.data(), &loss}(0);
+  CrossEntropy{logits.data(), &label, &sample, {1, 1, 0, 1}, 2, slopes.data(), &loss}(0);
   EXPECT_NEAR(loss, std::log(4.0), 1e-4);
   EXPECT_NEAR(slopes[0], -0.75, 1e-4);
   EXPECT_NEAR(slopes[1], 0.75, 1e-4);

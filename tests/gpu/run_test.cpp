@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "storage/reading/read_targets.h"
+#include "storage/run/reading/read_targets.h"
 #include "tests/gpu/caller.h"
 #include "tests/gpu/stand_in/controls.h"
 #include "tests/transport/reference_sum.h"

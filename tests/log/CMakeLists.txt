@@ -1,1 +1,1 @@
-stepwell_unit_test(log stepwell_storage)
+stepwell_unit_test(log stepwell_tools)

@@ -1,9 +1,9 @@
 // What copies need of the log and of retention. The commands' own tests are in tests/e2e/.
-#include "storage/copy/copy.h"
+#include "tools/copy/copy.h"
 
-#include "storage/checkpoint/checkpoint_reader.h"
-#include "storage/checkpoint/manifest_json.h"
-#include "storage/checkpoint/seal.h"
+#include "storage/run/checkpoint/checkpoint_reader.h"
+#include "storage/run/checkpoint/manifest_json.h"
+#include "storage/run/checkpoint/seal.h"
 #include "tests/log/fixture.h"
 
 namespace stepwell::test {

@@ -3,10 +3,10 @@
 #include <mutex>
 #include <random>
 
-#include "storage/ownership/claim.h"
-#include "storage/ownership/heartbeat.h"
-#include "storage/ownership/settle.h"
-#include "storage/retention/collector.h"
+#include "storage/run/ownership/claim.h"
+#include "storage/run/ownership/heartbeat.h"
+#include "storage/run/ownership/settle.h"
+#include "storage/run/retention/collector.h"
 #include "tests/support/faulty_store.h"
 #include "tests/support/helpers.h"
 #include "tests/support/manual_clock.h"

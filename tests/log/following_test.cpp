@@ -1,7 +1,7 @@
-#include "storage/reading/following.h"
+#include "storage/run/reading/following.h"
 
-#include "storage/log/log_files.h"
-#include "storage/retention/pin.h"
+#include "storage/run/log/log_files.h"
+#include "storage/run/retention/pin.h"
 #include "tests/log/reader_fixture.h"
 
 namespace stepwell::test {

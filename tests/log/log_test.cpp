@@ -1,10 +1,10 @@
 #include <fmt/core.h>
 
 #include "base/hash.h"
-#include "storage/checksummed_json.h"
-#include "storage/log/codec.h"
-#include "storage/log/log_files.h"
-#include "storage/log/verify_log.h"
+#include "storage/run/checksummed_json.h"
+#include "storage/run/log/codec.h"
+#include "storage/run/log/log_files.h"
+#include "storage/run/log/verify_log.h"
 #include "tests/log/fixture.h"
 
 namespace stepwell::test {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "storage/reading/run_view.h"
+#include "storage/run/reading/run_view.h"
 #include "tests/log/fixture.h"
 
 namespace stepwell::test {

@@ -1,9 +1,9 @@
-#include "storage/reading/reading.h"
+#include "storage/run/reading/reading.h"
 
 #include <thread>
 
-#include "storage/log/log_files.h"
-#include "storage/retention/pin.h"
+#include "storage/run/log/log_files.h"
+#include "storage/run/retention/pin.h"
 #include "tests/log/reader_fixture.h"
 
 namespace stepwell::test {

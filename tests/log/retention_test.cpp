@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "storage/log/log_files.h"
-#include "storage/retention/pin.h"
+#include "storage/run/log/log_files.h"
+#include "storage/run/retention/pin.h"
 #include "tests/log/fixture.h"
 
 namespace stepwell::test {

@@ -3,7 +3,7 @@
 #include <numeric>
 #include <random>
 
-#include "models/random.h"
+#include "base/random.h"
 #include "models/trainer.h"
 #include "tests/models/files.h"
 

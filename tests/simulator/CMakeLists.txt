@@ -52,18 +52,18 @@ plant(no_directory_sync tests/simulator/faulty_store.cpp "sync_folder_of(write.k
       "if (write.key.starts_with(\"log/\")) sync_folder_of(write.key)")
 
 planted_bug(no_log_sync ".* is not durable")
-plant(no_log_sync storage/log/log_cursor.cpp "store_->sync(\"log\")" "void()")
+plant(no_log_sync storage/run/log/log_cursor.cpp "store_->sync(\"log\")" "void()")
 
 planted_bug(delete_before_retire ".* was deleted without its log entry")
-plant(delete_before_retire storage/retention/collector.cpp "const bool logged = "
+plant(delete_before_retire storage/run/retention/collector.cpp "const bool logged = "
       "sweeper_.add(plan_.retire.front()), sweep(round)$<SEMICOLON> const bool logged = ")
 
 planted_bug(no_fencing "a replaced owner")
-plant(no_fencing storage/log/legality.cpp "state.claim->owner == owner" "true")
+plant(no_fencing storage/run/log/legality.cpp "state.claim->owner == owner" "true")
 
 planted_bug(ignoring_pins ".* was retired while pinned")
-plant(ignoring_pins storage/retention/plan.cpp "pin.id == id" "false")
-plant(ignoring_pins storage/log/legality.cpp "pin.id != id" "true")
+plant(ignoring_pins storage/run/retention/plan.cpp "pin.id == id" "false")
+plant(ignoring_pins storage/run/log/legality.cpp "pin.id != id" "true")
 
 planted_bug(no_sharing ".* went to two evaluators")
-plant(no_sharing storage/log/legality.cpp "return taken_by(evaluator, id) == nullptr &&" "return true ||")
+plant(no_sharing storage/run/log/legality.cpp "return taken_by(evaluator, id) == nullptr &&" "return true ||")

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "storage/log/log_files.h"
+#include "storage/run/log/log_files.h"
 
 namespace stepwell::sim {
 namespace {

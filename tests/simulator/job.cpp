@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "storage/checkpoint/checkpoint_reader.h"
-#include "storage/ownership/claim.h"
+#include "storage/run/checkpoint/checkpoint_reader.h"
+#include "storage/run/ownership/claim.h"
 #include "worker/startup/starting_point.h"
 
 namespace stepwell::sim {

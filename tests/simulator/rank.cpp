@@ -2,8 +2,8 @@
 
 #include "base/error.h"
 #include "base/overloaded.h"
-#include "storage/checkpoint/seal.h"
-#include "storage/ownership/settle.h"
+#include "storage/run/checkpoint/seal.h"
+#include "storage/run/ownership/settle.h"
 #include "tests/simulator/faulty_store.h"
 #include "tests/simulator/job.h"
 

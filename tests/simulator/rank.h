@@ -3,7 +3,7 @@
 #include <map>
 
 #include "coordinator/step_gate.h"
-#include "storage/log/run_log.h"
+#include "storage/run/log/run_log.h"
 #include "tests/simulator/weights.h"
 #include "tests/simulator/world.h"
 #include "worker/task_thread.h"

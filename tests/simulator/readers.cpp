@@ -1,7 +1,7 @@
 #include "tests/simulator/readers.h"
 
-#include "storage/reading/following.h"
-#include "storage/reading/reading.h"
+#include "storage/run/reading/following.h"
+#include "storage/run/reading/reading.h"
 #include "tests/simulator/faulty_store.h"
 #include "tests/simulator/weights.h"
 

@@ -2,9 +2,9 @@
 // takes these in place of the real ones, so the code that uses them runs unchanged.
 #include <deque>
 
-#include "storage/ownership/claim.h"
-#include "storage/reading/pin_keeper.h"
-#include "storage/retention/pin.h"
+#include "storage/run/ownership/claim.h"
+#include "storage/run/reading/pin_keeper.h"
+#include "storage/run/retention/pin.h"
 #include "tests/simulator/world.h"
 #include "worker/launcher.h"
 #include "worker/task_thread.h"

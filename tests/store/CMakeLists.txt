@@ -1,4 +1,4 @@
-stepwell_unit_test(store stepwell_storage)
+stepwell_unit_test(store stepwell_stores)
 
 # The POSIX store's system calls pass through system_calls.cpp, which records and fails them.
 target_sources(store_test PRIVATE system_calls.cpp)

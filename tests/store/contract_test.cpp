@@ -10,7 +10,7 @@
 #include "base/hash.h"
 #include "base/machine.h"
 #include "base/page_buffer.h"
-#include "storage/store.h"
+#include "storage/stores/store.h"
 #include "tests/support/helpers.h"
 
 namespace stepwell {

@@ -4,7 +4,7 @@
 #include <fstream>
 
 #include "base/machine.h"
-#include "storage/store.h"
+#include "storage/stores/store.h"
 #include "tests/support/helpers.h"
 
 namespace stepwell::test {

@@ -8,7 +8,7 @@
 
 #include "base/machine.h"
 #include "base/page_buffer.h"
-#include "storage/store.h"
+#include "storage/stores/store.h"
 #include "tests/store/system_calls.h"
 #include "tests/support/helpers.h"
 

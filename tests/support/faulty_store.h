@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "storage/store.h"
+#include "storage/stores/store.h"
 
 namespace stepwell::test {
 

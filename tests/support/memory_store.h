@@ -6,7 +6,7 @@
 #include <mutex>
 #include <string>
 
-#include "storage/store.h"
+#include "storage/stores/store.h"
 
 namespace stepwell::test {
 

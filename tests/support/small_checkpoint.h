@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "storage/checkpoint/manifest_json.h"
-#include "storage/checkpoint/seal.h"
-#include "storage/checkpoint/shard.h"
+#include "storage/run/checkpoint/manifest_json.h"
+#include "storage/run/checkpoint/seal.h"
+#include "storage/run/checkpoint/shard.h"
 
 namespace stepwell::test {
 

@@ -7,9 +7,9 @@
 
 #include "base/env.h"
 #include "base/error.h"
+#include "base/quiet_thread.h"
 #include "transport/control/frame_decoder.h"
 #include "transport/control/sockets.h"
-#include "transport/quiet_thread.h"
 
 namespace stepwell {
 namespace {

@@ -12,7 +12,7 @@
 #include "base/logger.h"
 #include "base/machine.h"
 #include "base/module_file.h"
-#include "transport/quiet_thread.h"
+#include "base/quiet_thread.h"
 
 namespace stepwell {
 namespace {

@@ -4,10 +4,10 @@
 #include <mutex>
 
 #include "base/error.h"
-#include "storage/ownership/claim.h"
-#include "storage/ownership/settle.h"
-#include "storage/retention/collector.h"
-#include "storage/retention/reserve.h"
+#include "storage/run/ownership/claim.h"
+#include "storage/run/ownership/settle.h"
+#include "storage/run/retention/collector.h"
+#include "storage/run/retention/reserve.h"
 
 namespace stepwell {
 

@@ -5,8 +5,8 @@
 #include <functional>
 #include <memory>
 
-#include "storage/log/entry.h"
-#include "storage/ownership/heartbeat.h"
+#include "storage/run/log/entry.h"
+#include "storage/run/ownership/heartbeat.h"
 #include "worker/task_thread.h"
 
 namespace stepwell {

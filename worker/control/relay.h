@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "storage/store.h"
+#include "storage/stores/store.h"
 #include "transport/control.h"
 #include "worker/task_thread.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "coordinator/membership.h"
-#include "storage/ownership/heartbeat.h"
+#include "storage/run/ownership/heartbeat.h"
 
 namespace stepwell {
 

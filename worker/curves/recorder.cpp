@@ -4,8 +4,8 @@
 #include <mutex>
 
 #include "base/error.h"
-#include "storage/curves/score_curves.h"
-#include "storage/curves/training_curves.h"
+#include "storage/run/curves/score_curves.h"
+#include "storage/run/curves/training_curves.h"
 
 namespace stepwell {
 namespace {

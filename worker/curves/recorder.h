@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "base/checkpoint_id.h"
-#include "storage/curves/job_record.h"
-#include "storage/log/run_state.h"
+#include "storage/run/curves/job_record.h"
+#include "storage/run/log/run_state.h"
 #include "worker/task_thread.h"
 
 namespace stepwell {

@@ -1,9 +1,9 @@
 #include "worker/saving/saver.h"
 
 #include "base/error.h"
-#include "storage/checkpoint/manifest_json.h"
-#include "storage/checkpoint/seal.h"
-#include "storage/ownership/settle.h"
+#include "storage/run/checkpoint/manifest_json.h"
+#include "storage/run/checkpoint/seal.h"
+#include "storage/run/ownership/settle.h"
 
 namespace stepwell {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "storage/checkpoint/shard.h"
+#include "storage/run/checkpoint/shard.h"
 #include "worker/tracked_state.h"
 
 namespace stepwell {

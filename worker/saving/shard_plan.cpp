@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "storage/checkpoint/names.h"
+#include "storage/run/checkpoint/names.h"
 
 namespace stepwell {
 

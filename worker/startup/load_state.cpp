@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "storage/reading/read_targets.h"
+#include "storage/run/reading/read_targets.h"
 
 namespace stepwell {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "storage/checkpoint/checkpoint_reader.h"
+#include "storage/run/checkpoint/checkpoint_reader.h"
 #include "worker/startup/shared_restore.h"
 #include "worker/tracked_state.h"
 

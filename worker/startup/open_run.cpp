@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "coordinator/wire_types.h"
-#include "storage/ownership/claim.h"
+#include "storage/run/ownership/claim.h"
 #include "worker/startup/compare_ranks.h"
 #include "worker/startup/load_state.h"
 #include "worker/startup/starting_point.h"

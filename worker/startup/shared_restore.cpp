@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "base/error.h"
-#include "storage/reading/read_targets.h"
+#include "storage/run/reading/read_targets.h"
 #include "worker/control/collective.h"
 
 namespace stepwell {

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "storage/retention/pin.h"
+#include "storage/run/retention/pin.h"
 #include "worker/launcher.h"
 
 namespace stepwell {

@@ -5,7 +5,7 @@
 
 #include <deque>
 
-#include "storage/log/run_log.h"
+#include "storage/run/log/run_log.h"
 
 namespace stepwell {
 

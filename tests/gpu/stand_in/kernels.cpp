@@ -2,7 +2,7 @@
 
 #include <cfenv>
 
-#include "models/gpu/kernels.h"
+#include "device/mlp_kernels.h"
 #include "tests/gpu/stand_in/machine.h"
 
 namespace stand_in {
@@ -49,7 +49,6 @@ struct Launch {
 
 Work kernel_work(const std::string& name, const void* kernel, std::size_t items) {
   using namespace stepwell;
-  using namespace stepwell::models;
   Launch launch{name, kernel, items};
   launch.match(&AddTree::inputs, &AddTree::sum);
   launch.match(&Widen::from, &Widen::to);

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <stepwell/reader.h>
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "storage/run/checkpoint/manifest.h"
+#include "storage/stores/store.h"
+
+namespace stepwell {
+
+// Verified reads of one checkpoint. It knows nothing of the log, so a file that is missing (after
+// the store's `absence_lag`), short or altered is kDamaged, named; whoever holds no pin then asks
+// the log whether it was retired. A store's failure passes through as it is. Not thread-safe.
+class CheckpointReader {
+ public:
+  // Reads the manifest and checks it against its tagged hash. An empty hash trusts the manifest's
+  // own checksum, which is for salvaging a run whose log is lost.
+  CheckpointReader(std::shared_ptr<Store> store, Env env, const CheckpointId& id,
+                   const std::string& manifest_hash);
+  ~CheckpointReader();
+
+  [[nodiscard]] const Manifest& manifest() const;
+
+  // The bytes of manifest.json, which is not among the manifest's `files`.
+  [[nodiscard]] const std::string& manifest_text() const;
+
+  // By name or alias; null if there is none.
+  [[nodiscard]] const TensorSpec* find(std::string_view name, std::optional<int> rank = {}) const;
+
+  // Reads and checks only the blocks that hold the targets. Throws kMismatch, before any target is
+  // written, for an unknown name or another type or shape. After any other failure the targets
+  // may hold anything.
+  void read(const std::vector<TensorTarget>& targets);
+
+  // Throws what `read` would before it writes anything.
+  void check(const std::vector<TensorTarget>& targets) const;
+
+  // Reads some of a target's bytes into other memory than its own.
+  struct Stretch {
+    const TensorTarget* target = nullptr;
+    std::uint64_t offset = 0;
+    MutableBytes into;
+  };
+  void read_stretches(const std::vector<Stretch>& stretches);
+
+  // The same for stretches of whole tensors' row-major bytes.
+  struct ByteTarget {
+    std::size_t tensor = 0;  // index into the manifest's `tensors`
+    std::uint64_t offset = 0;
+    MutableBytes into;
+  };
+  void read_bytes(const std::vector<ByteTarget>& targets);
+
+  // Checks the size of a file, and every block of it that this reader has not checked yet; for
+  // a shard, also that its header agrees with the manifest.
+  void verify_file(std::size_t file);
+
+  // Checks only that every file exists at its size.
+  void check_sizes();
+
+  // A file whose every read is verified, for copying. It may outlive this reader.
+  [[nodiscard]] std::unique_ptr<ByteSource> open_file(std::size_t file);
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+[[nodiscard]] std::vector<TensorInfo> list_tensors(const Manifest& manifest);
+
+// Writes one model.safetensors and the side files, in bounded memory. Each appears whole or not at
+// all. Throws kInvalid if one exists, unless `overwrite`.
+void export_checkpoint(CheckpointReader& reader, const std::filesystem::path& folder,
+                       bool overwrite);
+
+}  // namespace stepwell

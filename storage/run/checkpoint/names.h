@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "storage/run/checkpoint/manifest.h"
+
+// What files are called inside a checkpoint's folder, and pieces inside a shard.
+namespace stepwell {
+
+inline constexpr std::string_view kSingleModelName = "model.safetensors";
+inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
+inline constexpr std::string_view kDerivedNamePrefix = "__stepwell__";
+
+[[nodiscard]] std::string shard_name(Section section, int number, int count);
+[[nodiscard]] std::string frozen_name(Section section, int number, int count, int part);
+[[nodiscard]] std::string table_name(std::size_t number);
+
+// Whether a piece is stored under its tensor's own name and shape.
+[[nodiscard]] bool keeps_its_name(const TensorSpec& spec, const Region& region);
+
+[[nodiscard]] std::string stored_name(const TensorSpec& spec, const Region& region);
+[[nodiscard]] Shape stored_shape(const TensorSpec& spec, const Region& region);
+
+}  // namespace stepwell

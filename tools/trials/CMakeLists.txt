@@ -1,0 +1,1 @@
+stepwell_library(trials PUBLIC stepwell_storage)
