@@ -63,7 +63,7 @@ class RestartPolicy {
   // Gives every host that did not answer another try.
   void forget_unreachable();
 
-  // `now` is any steady time.
+  // `now` is from any monotonic clock.
   [[nodiscard]] Decision decide(const Ending& ending, Duration now);
 
  private:

@@ -203,7 +203,7 @@ TEST(SumPlan, AlignedSplitsCostAHostNoMoreThanARingOfHosts) {
       const Topology topology(identities);
       for (int rank = 0; rank < ranks; ++rank) {
         const SumPlan plan = plan_sum(topology, split, rank);
-        std::size_t sent = plan.couriers.size() * slice_of(kCount, ranks, rank).size;
+        std::size_t sent = plan.contacts.size() * slice_of(kCount, ranks, rank).size;
         for (const int owner : plan.owners) {
           sent += plan.outgoing.size() * slice_of(kCount, ranks, owner).size;
         }

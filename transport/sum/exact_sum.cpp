@@ -41,7 +41,7 @@ class ExactSum final : public GradientSum, public SlicedSum {
         layout_(options, place_),
         workspace_(std::make_shared<Workspace>(Workspace{std::move(memory), {}})),
         network_(std::move(network)),
-        seat_(std::ranges::find(neighbours(), place_.rank) - neighbours().begin()),
+        local_rank_(std::ranges::find(neighbours(), place_.rank) - neighbours().begin()),
         buckets_(cut_into_buckets(options.count, place_.topology)) {
     STEPWELL_CHECK(workspace_->host.bytes().size() == layout_.total);
     STEPWELL_CHECK(network_ != nullptr || place_.topology.hosts() == 1);
@@ -50,7 +50,7 @@ class ExactSum final : public GradientSum, public SlicedSum {
       if (slice.size > 0) own_slices_.push_back(slice);
     }
     if (place_.topology.ranks() == 1) {
-      result_ = buffer(seat_, 0);
+      result_ = buffer(local_rank_, 0);
     } else {
       result_ = floats_at(layout_.result_offset);
       workspace_->host.claim(workspace_->host.bytes().first(layout_.buffer_offset(0, 0)));
@@ -141,19 +141,19 @@ class ExactSum final : public GradientSum, public SlicedSum {
     return reinterpret_cast<float*>(workspace_->host.bytes().data() + offset);
   }
 
-  float* buffer(std::size_t seat, int number) const {
-    return floats_at(layout_.buffer_offset(seat, number));
+  float* buffer(std::size_t local, int number) const {
+    return floats_at(layout_.buffer_offset(local, number));
   }
 
   // How many buckets a rank has closed in all steps.
-  std::atomic_ref<std::uint64_t> closed_by(std::size_t seat) const {
-    std::byte* const counter = &workspace_->host.bytes()[HostLayout::counter_offset(seat)];
+  std::atomic_ref<std::uint64_t> closed_by(std::size_t local) const {
+    std::byte* const counter = &workspace_->host.bytes()[HostLayout::counter_offset(local)];
     return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(counter));
   }
 
-  void append_parts(std::size_t seat, const std::vector<PartialSum>& sums,
+  void append_parts(std::size_t local, const std::vector<PartialSum>& sums,
                     std::vector<Part>& parts) const {
-    for (const PartialSum& sum : sums) parts.push_back({sum.lanes, buffer(seat, sum.buffer)});
+    for (const PartialSum& sum : sums) parts.push_back({sum.lanes, buffer(local, sum.buffer)});
   }
 
   static SumInPlace sum_in_place(LaneRange node, const std::vector<Part>& parts) {
@@ -169,15 +169,15 @@ class ExactSum final : public GradientSum, public SlicedSum {
   void plan(const LaneSplit& split) {
     STEPWELL_CHECK(is_valid_split(split, place_.topology.ranks(), options_.lanes));
     std::vector<Part> parts;
-    for (std::size_t seat = 0; seat < neighbours().size(); ++seat) {
-      const int rank = neighbours()[seat];
+    for (std::size_t local = 0; local < neighbours().size(); ++local) {
+      const int rank = neighbours()[local];
       LaneSchedule schedule = schedule_lanes(options_.lanes, {split[rank], split[rank + 1]});
       // Reading another core's cache costs more than one more pass over a rank's own. Without
       // neighbours, the last merges join the passes that follow.
       std::vector<Merge> last_merges;
       if (neighbours().size() > 1) last_merges = merge_all(options_.lanes, schedule.left);
-      append_parts(seat, schedule.left, parts);
-      if (seat != seat_) continue;
+      append_parts(local, schedule.left, parts);
+      if (local != local_rank_) continue;
       plan_turns(schedule);
       last_merges_ = plan_merges(last_merges);
     }
@@ -193,7 +193,8 @@ class ExactSum final : public GradientSum, public SlicedSum {
     turns_.clear();
     for (const LaneSchedule::Turn& planned : schedule.turns) {
       Turn& turn = turns_.emplace_back();
-      turn.lane = {planned.lane, {buffer(seat_, planned.buffer), options_.count}, options_.clear};
+      turn.lane = {
+          planned.lane, {buffer(local_rank_, planned.buffer), options_.count}, options_.clear};
       turn.merges = plan_merges(planned.merges);
     }
   }
@@ -202,7 +203,7 @@ class ExactSum final : public GradientSum, public SlicedSum {
     std::vector<SumInPlace> sums;
     for (const Merge& merge : merges) {
       std::vector<Part> parts;
-      append_parts(seat_, merge.parts, parts);
+      append_parts(local_rank_, merge.parts, parts);
       sums.push_back(sum_in_place(merge.lanes, parts));
     }
     return sums;
@@ -211,8 +212,8 @@ class ExactSum final : public GradientSum, public SlicedSum {
   void hold_buffers(std::size_t wanted) {
     STEPWELL_CHECK(wanted <= layout_.buffers_per_rank);
     const auto [fewer, more] = std::minmax(buffers_held_, wanted);
-    const MutableBytes pages = workspace_->host.bytes().subspan(layout_.buffer_offset(seat_, fewer),
-                                                                (more - fewer) * layout_.stride);
+    const MutableBytes pages = workspace_->host.bytes().subspan(
+        layout_.buffer_offset(local_rank_, fewer), (more - fewer) * layout_.stride);
     if (wanted > buffers_held_) workspace_->host.claim(pages);
     if (wanted < buffers_held_) workspace_->host.release(pages);
     buffers_held_ = wanted;
@@ -263,14 +264,14 @@ class ExactSum final : public GradientSum, public SlicedSum {
       if (closed_ == 0) {
         for (const auto& [room, sender] : arrivals_) network_->receive(room, sender);
       }
-      if (layout_.seats > 1) closed_by(seat_).store(closed_before_ + closed_ + 1);
+      if (layout_.local_ranks > 1) closed_by(local_rank_).store(closed_before_ + closed_ + 1);
     }
   }
 
   void send_closed_buckets() {
     const auto closed_by_host = [&] {
-      for (std::size_t seat = 0; seat < layout_.seats; ++seat) {
-        if (seat != seat_ && closed_by(seat).load() <= closed_before_ + sent_) return false;
+      for (std::size_t local = 0; local < layout_.local_ranks; ++local) {
+        if (local != local_rank_ && closed_by(local).load() <= closed_before_ + sent_) return false;
       }
       return true;
     };
@@ -292,8 +293,8 @@ class ExactSum final : public GradientSum, public SlicedSum {
       for (const int owner : traffic_.owners) network_->receive(result_of(bucket, owner), owner);
     }
     for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
-      for (const int courier : traffic_.couriers) {
-        network_->send(result_of(bucket, place_.rank), courier);
+      for (const int contact : traffic_.contacts) {
+        network_->send(result_of(bucket, place_.rank), contact);
       }
     }
     network_->wait(poll);
@@ -304,7 +305,7 @@ class ExactSum final : public GradientSum, public SlicedSum {
   const HostLayout layout_;
   const std::shared_ptr<Workspace> workspace_;
   const std::unique_ptr<Network> network_;
-  const std::size_t seat_;  // among the ranks of this host
+  const std::size_t local_rank_;
   const std::vector<Slice> buckets_;
   std::vector<Slice> own_slices_;
   float* result_ = nullptr;

@@ -13,21 +13,21 @@ struct HostLayout {
   static constexpr std::size_t kCacheLine = 64;
 
   HostLayout(const GradientOptions& options, const Placement& place)
-      : seats(place.topology.neighbours(place.rank).size()),
+      : local_ranks(place.topology.neighbours(place.rank).size()),
         page(static_cast<std::size_t>(sysconf(_SC_PAGESIZE))),
-        result_offset(round_up(counter_offset(seats), page)),
+        result_offset(round_up(counter_offset(local_ranks), page)),
         stride(round_up(options.count * sizeof(float), page)),
         buffers_per_rank(most_buffers(options.lanes)),
-        total(buffer_offset(seats, 0)) {}
+        total(buffer_offset(local_ranks, 0)) {}
 
-  [[nodiscard]] static std::size_t counter_offset(std::size_t seat) {
-    return sizeof(HostBarrier) + (seat * kCacheLine);
+  [[nodiscard]] static std::size_t counter_offset(std::size_t local_rank) {
+    return sizeof(HostBarrier) + (local_rank * kCacheLine);
   }
-  [[nodiscard]] std::size_t buffer_offset(std::size_t seat, std::size_t buffer) const {
-    return result_offset + (stride * (1 + (seat * buffers_per_rank) + buffer));
+  [[nodiscard]] std::size_t buffer_offset(std::size_t local_rank, std::size_t buffer) const {
+    return result_offset + (stride * (1 + (local_rank * buffers_per_rank) + buffer));
   }
 
-  std::size_t seats;
+  std::size_t local_ranks;
   std::size_t page;
   std::size_t result_offset;
   std::size_t stride;

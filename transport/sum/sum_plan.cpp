@@ -22,7 +22,7 @@ Slice slice_of(std::size_t count, int ranks, int rank) {
   return {begin, std::min(size, count - begin)};
 }
 
-Topology::Topology(const std::vector<std::string>& identities) : seat_of_(identities.size()) {
+Topology::Topology(const std::vector<std::string>& identities) : position_of_(identities.size()) {
   std::map<std::string_view, int> numbers;
   for (const std::string& identity : identities) {
     const auto [entry, added] = numbers.emplace(identity, hosts());
@@ -30,9 +30,9 @@ Topology::Topology(const std::vector<std::string>& identities) : seat_of_(identi
     ranks_on_[entry->second].push_back(ranks());
     host_of_.push_back(entry->second);
   }
-  int seat = 0;
+  int position = 0;
   for (const std::vector<int>& members : ranks_on_) {
-    for (const int rank : members) seat_of_[rank] = seat++;
+    for (const int rank : members) position_of_[rank] = position++;
   }
 }
 
@@ -42,9 +42,9 @@ Topology Topology::separate(int ranks) {
   return Topology(identities);
 }
 
-int Topology::courier(int host, int owner) const {
+int Topology::contact(int host, int owner) const {
   const std::vector<int>& members = ranks_on(host);
-  return members[seat_of_[owner] % members.size()];
+  return members[position_of_[owner] % members.size()];
 }
 
 std::vector<Slice> cut_into_buckets(std::size_t count, const Topology& topology) {
@@ -71,7 +71,7 @@ SumPlan plan_sum(const Topology& topology, const std::vector<int>& split, int ra
       if (host == home) {
         plan.outgoing.push_back(node);
       } else {
-        plan.incoming.push_back({node, topology.courier(host, rank)});
+        plan.incoming.push_back({node, topology.contact(host, rank)});
       }
     }
   }
@@ -79,12 +79,12 @@ SumPlan plan_sum(const Topology& topology, const std::vector<int>& split, int ra
   // Each rank starts with its successor, so that they do not all send to one host at once.
   for (int distance = 1; distance < ranks; ++distance) {
     const int owner = (rank + distance) % ranks;
-    if (topology.host_of(owner) != home && topology.courier(home, owner) == rank) {
+    if (topology.host_of(owner) != home && topology.contact(home, owner) == rank) {
       plan.owners.push_back(owner);
     }
   }
   for (int distance = 1; distance < topology.hosts(); ++distance) {
-    plan.couriers.push_back(topology.courier((home + distance) % topology.hosts(), rank));
+    plan.contacts.push_back(topology.contact((home + distance) % topology.hosts(), rank));
   }
   return plan;
 }

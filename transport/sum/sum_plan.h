@@ -35,11 +35,11 @@ class Topology {
   }
 
   // The rank of `host` that deals with `owner`, who is on another host.
-  [[nodiscard]] int courier(int host, int owner) const;
+  [[nodiscard]] int contact(int host, int owner) const;
 
  private:
   std::vector<int> host_of_;
-  std::vector<int> seat_of_;  // a rank's place when all are listed host by host
+  std::vector<int> position_of_;  // a rank's place when all are listed host by host
   std::vector<std::vector<int>> ranks_on_;
 };
 
@@ -57,7 +57,7 @@ struct SumPlan {
   std::vector<LaneRange> outgoing;  // this host's subtrees
   std::vector<int> owners;          // get their slice of each, and send back the result
   std::vector<Incoming> incoming;   // the other hosts' subtrees, for this rank's slice
-  std::vector<int> couriers;        // get this rank's slice of the result
+  std::vector<int> contacts;        // get this rank's slice of the result
 };
 
 // Rank r computes the lanes from split[r] up to split[r + 1].

@@ -125,8 +125,9 @@ Snapshot::Left Snapshot::capture(int writer, bool leave_guarded) {
   for (std::size_t i = 0; i < images_.size(); ++i) {
     Image& image = images_[i];
     const bool deferred = leave_guarded && !image.guarded_copies.empty();
-    if (!deferred && !image.steady.empty() && files_[i].hashes_to(image.steady)) continue;
-    image.steady.clear();
+    if (!deferred && !image.stable_hashes.empty() && files_[i].hashes_to(image.stable_hashes))
+      continue;
+    image.stable_hashes.clear();
     copy_past_cache(image.copies);
     if (deferred) {
       std::ranges::copy(image.guarded_copies, std::back_inserter(left.guarded));
@@ -180,7 +181,7 @@ Manifest Snapshot::write(Store& store, const CheckpointId& id, const CheckpointE
     images.push_back(
         {&files_[i].layout, contents.back().get(),
          [this, i](std::uint64_t at, Bytes block) { refuse_nan(files_[i], at, block); },
-         streams_ ? std::span<const Hash>() : images_[i].steady});
+         streams_ ? std::span<const Hash>() : images_[i].stable_hashes});
   }
   nan_.reset();
   writer_.begin_save(last_was_published);
@@ -193,7 +194,7 @@ Manifest Snapshot::write(Store& store, const CheckpointId& id, const CheckpointE
     if (found == before.end()) continue;
     if (frozen_.compare(files_[i], found->second, part.files[i])) frozen_changed_ = true;
     if (!streams_ && images_[i].all_on_host && found->second.blocks == part.files[i].blocks) {
-      images_[i].steady = part.files[i].blocks;
+      images_[i].stable_hashes = part.files[i].blocks;
     }
   }
   return part;

@@ -53,7 +53,7 @@ class Snapshot {
 
     // Its hashes, while the last two saves agree on them. Reading the tensors to compare with these
     // is quicker than copying them, and spares hashing the copy.
-    std::vector<Hash> steady{};
+    std::vector<Hash> stable_hashes{};
   };
 
   void adopt(std::vector<ShardFile> files);

@@ -115,9 +115,9 @@ SharedRestore::SharedRestore(RankLink& link, Communicator& group, std::shared_pt
 
 std::shared_ptr<Store> SharedRestore::store() const { return store_; }
 
-std::string SharedRestore::agree(std::string wishes) {
+std::string SharedRestore::agree(std::string proposal) {
   if (!std::exchange(must_agree_, false)) return {};
-  return link_.round("restoring", std::move(wishes), [](const std::vector<std::string>& all) {
+  return link_.round("restoring", std::move(proposal), [](const std::vector<std::string>& all) {
     std::string agreed = all.front();
     for (const std::string& other : all) {
       if (other.size() != agreed.size()) return std::string();
@@ -142,16 +142,16 @@ void SharedRestore::read(CheckpointReader& reader, const std::vector<TensorTarge
     }
   }
   // A GPU is filled in chunks, which changes the order of reads.
-  std::string wishes(stored.size(), kNotShared);
+  std::string proposal(stored.size(), kNotShared);
   for (std::size_t i = 0; i < stored.size(); ++i) {
     const auto found = whole.find(&stored[i].spec);
-    if (found != whole.end()) wishes[i] = found->second->into.device.is_gpu() ? 'g' : 'c';
+    if (found != whole.end()) proposal[i] = found->second->into.device.is_gpu() ? 'g' : 'c';
   }
-  const std::string agreed = agree(wishes);
+  const std::string agreed = agree(proposal);
 
   std::vector<TensorTarget> shared;
   for (std::size_t i = 0; i < stored.size(); ++i) {
-    if (wishes[i] == kNotShared) continue;
+    if (proposal[i] == kNotShared) continue;
     (agreed.empty() || agreed[i] == kNotShared ? own : shared).push_back(*whole[&stored[i].spec]);
   }
   store_->together = true;

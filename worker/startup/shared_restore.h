@@ -25,7 +25,7 @@ class SharedRestore {
   class BroadcastStore;
 
   // Takes a letter for each stored tensor, and returns those that are the same on every rank.
-  [[nodiscard]] std::string agree(std::string wishes);
+  [[nodiscard]] std::string agree(std::string proposal);
 
   RankLink& link_;
   std::shared_ptr<BroadcastStore> store_;
