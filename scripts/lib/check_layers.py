@@ -41,7 +41,7 @@ def check_includes(root: Path) -> Iterator[str]:
             ):
                 used = quoted or f"include/{public}"
                 other = place_of(used)
-                if other == own:
+                if other == own and ".." not in used:
                     continue
                 below = row_of.get(other, -1) >= row_of[own] + (0 if public else 1)
                 if not below or ".." in used or not used.startswith(only[own] or ""):
