@@ -42,7 +42,7 @@ _LENGTHS = frozenset(
 class Run:
     """Saves and restores the objects that it tracks. All ranks make the same calls in one order.
 
-    docs/python.md describes the options.
+    docs/python-reference.md describes the options.
     """
 
     _find_ranks = staticmethod(_group.world)
