@@ -1,5 +1,7 @@
 #pragma once
 
+#include <stepwell/group.h>
+
 #include "transport/communicator.h"
 
 namespace stepwell {
