@@ -14,7 +14,8 @@ find_package(fmt REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 
-foreach(folder base device storage/stores storage/run transport coordinator worker models tools cli)
+foreach(folder base device storage/stores storage/run transport coordinator worker models launch
+               tools cli)
   add_subdirectory(${folder})
 endforeach()
 add_subdirectory(c_api)

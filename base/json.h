@@ -19,6 +19,12 @@ inline constexpr int kMaxJsonDepth = 64;
 // One line with sorted keys. Broken UTF-8 is replaced, so check text that must survive exactly.
 [[nodiscard]] std::string dump_json(const Json& value);
 
+// On one line and in ASCII, so that no text from a run can drive a terminal.
+template <typename AnyJson>
+[[nodiscard]] std::string ascii_json(const AnyJson& value) {
+  return value.dump(-1, ' ', /*ensure_ascii=*/true, AnyJson::error_handler_t::replace);
+}
+
 // JSON has no NaN or infinity, so those are the strings "nan", "inf" and "-inf".
 [[nodiscard]] Json metrics_to_json(const Metrics& metrics);
 [[nodiscard]] Metrics metrics_from_json(const Json& object);

@@ -1,8 +1,12 @@
 #include "base/logger.h"
 
+#include <poll.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <stepwell/text.h>
+#include <unistd.h>
+
+#include <cerrno>
 
 namespace stepwell {
 
@@ -22,6 +26,22 @@ Logger::Logger(LogSink sink) : sink_(sink ? std::move(sink) : standard_error_sin
 
 void Logger::write(LogLevel level, std::string_view message) const {
   sink_(level, printable(message));
+}
+
+int write_fully(int descriptor, std::string_view text) noexcept {
+  while (!text.empty()) {
+    const ssize_t written = write(descriptor, text.data(), text.size());
+    if (written >= 0) {
+      text.remove_prefix(static_cast<std::size_t>(written));
+    } else if (errno == EAGAIN) {
+      // Another process that shares the descriptor has made it non-blocking.
+      pollfd ready{descriptor, POLLOUT, 0};
+      poll(&ready, 1, -1);
+    } else if (errno != EINTR) {
+      return errno;
+    }
+  }
+  return 0;
 }
 
 }  // namespace stepwell

@@ -22,10 +22,19 @@ class Logger {
     write(LogLevel::kWarning, fmt::format(format, std::forward<Args>(args)...));
   }
 
+  // For commands, which may go on after an error. The library throws instead.
+  template <typename... Args>
+  void error(fmt::format_string<Args...> format, Args&&... args) const {
+    write(LogLevel::kError, fmt::format(format, std::forward<Args>(args)...));
+  }
+
   void write(LogLevel level, std::string_view message) const;
 
  private:
   LogSink sink_;
 };
+
+// Writes all of `text` to a descriptor. Returns 0, or the errno of the failure.
+int write_fully(int descriptor, std::string_view text) noexcept;
 
 }  // namespace stepwell

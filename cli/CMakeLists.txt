@@ -1,10 +1,6 @@
 find_package(CLI11 REQUIRED)
-find_package(yaml-cpp REQUIRED)
 
-# yaml-cpp's target gained its namespace in 0.8.
-set(yaml $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
-stepwell_library(cli EXCLUDE main.cpp PUBLIC stepwell_tools stepwell_models ${yaml}
-                     PRIVATE CLI11::CLI11)
+stepwell_library(cli EXCLUDE main.cpp PUBLIC stepwell_tools PRIVATE CLI11::CLI11)
 
 # CLI11 runs once, for microseconds, and takes far longer to optimise.
 set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS -O0)

@@ -3,13 +3,7 @@
 #include <fmt/format.h>
 #include <stepwell/error.h>
 
-#include "cli/best/command.h"
-#include "cli/inspect/commands.h"
-#include "cli/launch/command.h"
-#include "cli/report/command.h"
-#include "cli/sweep/command.h"
-#include "cli/watch/command.h"
-#include "cli/words.h"
+#include "base/words.h"
 
 namespace stepwell::cli {
 

@@ -56,6 +56,16 @@ struct Command {
 
 [[nodiscard]] Command train_command();
 [[nodiscard]] Command eval_command();
+[[nodiscard]] Command launch_command();
+[[nodiscard]] Command sweep_command();
+[[nodiscard]] Command best_command();
+[[nodiscard]] Command watch_command();
+[[nodiscard]] Command ls_command();
+[[nodiscard]] Command status_command();
+[[nodiscard]] Command report_command();
+[[nodiscard]] Command verify_command();
+[[nodiscard]] Command export_command();
+[[nodiscard]] Command gc_command();
 [[nodiscard]] Command cp_command();
 [[nodiscard]] Command doctor_command();
 

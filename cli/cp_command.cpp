@@ -5,11 +5,11 @@
 #include <csignal>
 #include <nlohmann/json.hpp>
 
+#include "base/json.h"
+#include "base/words.h"
 #include "cli/commands.h"
-#include "cli/json_text.h"
 #include "cli/output.h"
 #include "cli/progress.h"
-#include "cli/words.h"
 #include "tools/copy/copy.h"
 
 namespace stepwell::cli {

@@ -5,10 +5,10 @@
 #include <csignal>
 #include <nlohmann/json.hpp>
 
+#include "base/json.h"
+#include "base/words.h"
 #include "cli/commands.h"
-#include "cli/json_text.h"
 #include "cli/output.h"
-#include "cli/words.h"
 #include "tools/doctor/doctor.h"
 
 namespace stepwell::cli {

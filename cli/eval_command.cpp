@@ -6,15 +6,15 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/logger.h"
 #include "base/text.h"
+#include "base/words.h"
 #include "cli/commands.h"
-#include "cli/config/config.h"
-#include "cli/log.h"
 #include "cli/output.h"
-#include "cli/words.h"
 #include "models/batches.h"
 #include "models/invalid.h"
 #include "models/mlp.h"
+#include "tools/config/config.h"
 
 namespace stepwell::cli {
 namespace {
@@ -44,16 +44,18 @@ class Scorer {
   void prepare(const Checkpoint& checkpoint) {
     Settings metadata = checkpoint.metadata();
     const Shape widths = layer_widths(checkpoint);
-    if (!metadata.contains(kInputsMetadata) || widths.empty()) {
+    if (!metadata.contains(config::kInputsMetadata) || widths.empty()) {
       throw invalid(
           "checkpoint {} was not made by `stepwell train`; score other models with "
           "`stepwell watch RUN -- CMD`",
           checkpoint.info().id);
     }
-    const std::string source =
-        metadata[kConfigMetadata] + metadata[kInputsMetadata] + metadata[kLabelsMetadata];
+    const std::string source = metadata[config::kConfigMetadata] +
+                               metadata[config::kInputsMetadata] +
+                               metadata[config::kLabelsMetadata];
     if (source == source_) return;
-    const Config config = parse_saved_config(metadata[kConfigMetadata], overrides_);
+    const config::Config config =
+        config::parse_saved_config(metadata[config::kConfigMetadata], overrides_);
     if (test_) {
       load_test(config);
     } else {
@@ -75,7 +77,7 @@ class Scorer {
   }
 
   [[nodiscard]] Metrics metrics(const models::Score& score) const {
-    const std::string prefix(test_ ? kTestPrefix : "");
+    const std::string prefix(test_ ? config::kTestPrefix : "");
     return {{prefix + "loss", score.loss}, {prefix + "accuracy", score.accuracy}};
   }
 
@@ -87,7 +89,7 @@ class Scorer {
                   section, section);
   }
 
-  void load_test(const Config& config) {
+  void load_test(const config::Config& config) {
     if (config.test_files.inputs.empty()) {
       throw invalid("the run has no test split; add data.test.inputs=PATH data.test.labels=PATH");
     }
@@ -96,7 +98,7 @@ class Scorer {
     std::iota(samples_.begin(), samples_.end(), 0U);
   }
 
-  void load_validation(const Config& config, Settings& metadata) {
+  void load_validation(const config::Config& config, Settings& metadata) {
     if (config.validation == 0) {
       throw invalid(
           "the run has no validation split, since it was trained without data.validation; "
@@ -113,8 +115,10 @@ class Scorer {
                       "data.train.inputs=PATH data.train.labels=PATH",
                       file.string(), found, trained));
     };
-    check(config.train_files.inputs, data_->inputs_fingerprint(), metadata[kInputsMetadata]);
-    check(config.train_files.labels, data_->labels_fingerprint(), metadata[kLabelsMetadata]);
+    check(config.train_files.inputs, data_->inputs_fingerprint(),
+          metadata[config::kInputsMetadata]);
+    check(config.train_files.labels, data_->labels_fingerprint(),
+          metadata[config::kLabelsMetadata]);
     samples_ = models::hold_out(data_->size(), config.validation, config.seed).validation;
   }
 
@@ -163,11 +167,11 @@ int follow(Scorer& scorer, const std::string& location, const FollowOptions& opt
       score_and_print(scorer, *checkpoint, json);
     } catch (const Error& error) {
       if (error.code() == ErrorCode::kRetired) {
-        Log().warn("skipping a checkpoint: {}", error.what());
+        Logger().warn("skipping a checkpoint: {}", error.what());
         continue;
       }
       if (error.code() != ErrorCode::kDamaged) throw;
-      Log().error("{}", error.what());
+      Logger().error("{}", error.what());
       damaged = true;
     }
   }
@@ -186,7 +190,7 @@ int eval(const Arguments& arguments) {
   if (arguments.has("--name") && arguments.text("--name").empty()) {
     throw invalid("--name is empty; give a name, or leave the option out");
   }
-  check_data_overrides(arguments.all("data.key=value"));
+  config::check_data_overrides(arguments.all("data.key=value"));
 
   const StopSignals signals({SIGINT, SIGTERM});
   const std::string one_shot_name = split == "test" ? "" : "eval";

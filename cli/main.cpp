@@ -6,6 +6,7 @@
 #include <csignal>
 #include <new>
 
+#include "base/logger.h"
 #include "cli/command_line.h"
 #include "cli/output.h"
 
@@ -28,8 +29,8 @@ void survive_failed_writes() {
   sigaction(SIGXFSZ, &action, nullptr);
 }
 
-void report(std::string_view message) {
-  stepwell::cli::write_fully(STDERR_FILENO, "error: " + stepwell::printable(message) + "\n");
+void say_error(std::string_view message) {
+  stepwell::write_fully(STDERR_FILENO, "error: " + stepwell::printable(message) + "\n");
 }
 
 }  // namespace
@@ -42,12 +43,12 @@ int main(int argc, char** argv) {
   } catch (const stepwell::cli::OutputClosed&) {
     return 128 + SIGPIPE;
   } catch (const stepwell::Error& error) {
-    if (!error.logged()) report(error.what());
+    if (!error.logged()) say_error(error.what());
     return stepwell::exit_status(error.code());
   } catch (const std::bad_alloc&) {
-    report("out of memory");
+    say_error("out of memory");
   } catch (const std::exception& error) {
-    report(error.what());
+    say_error(error.what());
   }
   return 1;
 }

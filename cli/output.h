@@ -12,7 +12,4 @@ class OutputClosed : public std::exception {};
 // Writes to standard output at once. Throws OutputClosed, or an Error if the write fails.
 void print_result(std::string_view text);
 
-// Writes all of `text` to a descriptor. Returns 0, or the errno of the failure.
-int write_fully(int descriptor, std::string_view text) noexcept;
-
 }  // namespace stepwell::cli

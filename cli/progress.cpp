@@ -10,8 +10,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include "base/logger.h"
 #include "base/machine.h"
-#include "cli/output.h"
 
 namespace stepwell::cli {
 namespace {

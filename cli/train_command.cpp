@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "cli/commands.h"
-#include "cli/config/config.h"
 #include "cli/output.h"
 #include "cli/progress.h"
 #include "models/gpu/gpu_trainer.h"
+#include "tools/config/config.h"
 
 namespace stepwell::cli {
 namespace {
@@ -28,7 +28,7 @@ Error caught_error() try { throw; } catch (const Error& error) {
 
 std::vector<int> default_stop_signals() { return {SIGUSR1, SIGTERM, SIGINT}; }
 
-std::vector<int> stop_signals(const Config& config) {
+std::vector<int> stop_signals(const config::Config& config) {
   std::vector<int> signals = default_stop_signals();
   const auto add = [&](std::string_view setting, std::string_view name) {
     try {
@@ -42,7 +42,7 @@ std::vector<int> stop_signals(const Config& config) {
   return signals;
 }
 
-Shape layer_widths(const Config& config, const models::Dataset& data) {
+Shape layer_widths(const config::Config& config, const models::Dataset& data) {
   if (data.classes() < 2) {
     throw Error(ErrorCode::kInvalid,
                 fmt::format("every label in {} is 0; a classifier needs two classes",
@@ -56,19 +56,19 @@ Shape layer_widths(const Config& config, const models::Dataset& data) {
 
 // Everything that can be refused before the run is touched.
 struct Workload {
-  Workload(Config loaded, const Group& group)
+  Workload(config::Config loaded, const Group& group)
       : config(std::move(loaded)),
         device(config.on_gpu ? group.gpu() : Device{}),
         data(config.train_files),
         batches(models::hold_out(data.size(), config.validation, config.seed).train, config.batch,
                 config.run.gradients.lanes, config.seed),
         model(layer_widths(config, data), config.seed, config.threads) {
-    const auto optimizer = optimizer_options(config, batches.steps_per_epoch());
+    const auto optimizer = config::optimizer_options(config, batches.steps_per_epoch());
     trainer = device.is_gpu() ? models::make_gpu_trainer(device, data, batches, model, optimizer)
                               : std::make_unique<models::Trainer>(data, batches, model, optimizer);
   }
 
-  Config config;
+  config::Config config;
   Device device;
   models::Dataset data;
   models::Batches batches;
@@ -81,7 +81,7 @@ struct Workload {
 };
 
 RunOptions options_for(const Workload& work, const Arguments& arguments) {
-  RunOptions options = run_options(work.config, work.batches.steps_per_epoch());
+  RunOptions options = config::run_options(work.config, work.batches.steps_per_epoch());
   options.gradients.count = work.trainer->gradient_count();
   options.gradients.device = work.device;
   options.gradients.clear = false;
@@ -126,9 +126,9 @@ void start(Run& run, Workload& work, const RunOptions& options) {
   run.track("epoch_loss", {work.epoch_loss.data(), DType::kF64, {2}}, {.section = Section::kState});
   run.start();
   // Only now, or the checkpoint's older values would replace these.
-  run.set_metadata(kConfigMetadata, saved_config(work.config));
-  run.set_metadata(kInputsMetadata, options.identity.at("data.train.inputs"));
-  run.set_metadata(kLabelsMetadata, options.identity.at("data.train.labels"));
+  run.set_metadata(config::kConfigMetadata, config::saved_config(work.config));
+  run.set_metadata(config::kInputsMetadata, options.identity.at("data.train.inputs"));
+  run.set_metadata(config::kLabelsMetadata, options.identity.at("data.train.labels"));
 }
 
 // Each checkpoint is then published with its scores, so keep.best needs no evaluator.
@@ -245,7 +245,7 @@ int train(const Arguments& arguments) {
   std::optional<Workload> work;
   RunOptions options;
   try {
-    Config config = load_config(arguments.text("CONFIG"), overrides_of(arguments));
+    config::Config config = config::load_config(arguments.text("CONFIG"), overrides_of(arguments));
     if (arguments.has("--validate") && config.validation == 0) {
       throw Error(ErrorCode::kInvalid, "--validate needs a split; add data.validation=0.1");
     }

@@ -1,3 +1,8 @@
+find_package(yaml-cpp REQUIRED)
+
 # Ranking is part of the public library; the rest serves the program alone.
 add_subdirectory(trials)
-stepwell_library(tools EXCLUDE trials PUBLIC stepwell_trials stepwell_worker)
+# yaml-cpp's target gained its namespace in 0.8.
+set(yaml $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
+stepwell_library(tools EXCLUDE trials PRIVATE ${yaml}
+                 PUBLIC stepwell_trials stepwell_launch stepwell_models stepwell_worker)

@@ -1,4 +1,4 @@
-#include "cli/inspect/commands.h"
+#include "cli/commands.h"
 
 #include <fmt/format.h>
 #include <stepwell/reader.h>

@@ -1,13 +1,12 @@
 #include "cli/inspect/render.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/env.h"
-#include "cli/json_text.h"
-#include "cli/words.h"
+#include "base/json.h"
+#include "base/words.h"
+#include "tools/report/figures.h"
 
 namespace stepwell::cli {
 namespace {
@@ -39,7 +38,7 @@ Json json_of(const CheckpointInfo& checkpoint) {
 
 std::string summary(const CheckpointInfo& checkpoint) {
   return fmt::format("step {} ({})  {}", checkpoint.step, checkpoint.id,
-                     to_text(checkpoint.metrics));
+                     format_metrics(checkpoint.metrics));
 }
 
 std::string summary(const RunStatus::Evaluator& evaluator) {
@@ -56,18 +55,19 @@ std::vector<Row> progress_rows(const RunStatus& status) {
     rows.push_back({"step:", status.steps ? fmt::format("{} of {}", *status.step, *status.steps)
                                           : std::to_string(*status.step)});
   }
-  if (!status.metrics.empty()) rows.push_back({"metrics:", to_text(status.metrics)});
+  if (!status.metrics.empty()) rows.push_back({"metrics:", format_metrics(status.metrics)});
   if (const std::optional<double> speed = status.steps_per_second) {
     rows.push_back({"throughput:", *speed < 100 ? fmt::format("{:.3g} steps/s", *speed)
                                                 : fmt::format("{:.0f} steps/s", *speed)});
   }
   if (status.time_left) rows.push_back({"time left:", format_duration(*status.time_left)});
   if (const auto& time = status.time) {
-    rows.push_back({"time so far:", fmt::format("{}; {:.1f}% lost to saves, {:.1f}% to {}",
-                                                format_duration(time->total),
-                                                100 * share_of(time->lost_to_saves, *time),
-                                                100 * share_of(time->lost_to_restarts, *time),
-                                                count_of(time->restarts, "restart"))});
+    rows.push_back(
+        {"time so far:",
+         fmt::format("{}; {:.1f}% lost to saves, {:.1f}% to {}", format_duration(time->total),
+                     100 * report::share_of(time->lost_to_saves, *time),
+                     100 * report::share_of(time->lost_to_restarts, *time),
+                     count_of(time->restarts, "restart"))});
   }
   if (const auto& save = status.saving) {
     rows.push_back(
@@ -103,8 +103,8 @@ std::string rank_table(std::vector<RunStatus::Rank> ranks) {
 Json json_of(const RunStatus::Time& time) {
   return {{"seconds", to_seconds(time.total)},
           {"restarts", time.restarts},
-          {"lost_to_saves", share_of(time.lost_to_saves, time)},
-          {"lost_to_restarts", share_of(time.lost_to_restarts, time)}};
+          {"lost_to_saves", report::share_of(time.lost_to_saves, time)},
+          {"lost_to_restarts", report::share_of(time.lost_to_restarts, time)}};
 }
 
 Json json_of(const RunStatus::Save& save) {
@@ -124,33 +124,6 @@ Json json_of(const RunStatus::Rank& rank) {
 
 }  // namespace
 
-std::string_view name_of(RunStatus::State state) {
-  using State = RunStatus::State;
-  switch (state) {
-    case State::kAbsent:
-      return "absent";
-    case State::kStarting:
-      return "starting";
-    case State::kTraining:
-      return "training";
-    case State::kSaveWaiting:
-      return "save_waiting";
-    case State::kSavesFailing:
-      return "saves_failing";
-    case State::kOwnerSilent:
-      return "owner_silent";
-    case State::kCompleted:
-      return "completed";
-    case State::kStopped:
-      return "stopped";
-    case State::kFailed:
-      return "failed";
-    case State::kDamaged:
-      return "damaged";
-  }
-  return "unknown";
-}
-
 std::string table(const std::vector<Row>& rows) {
   std::vector<std::size_t> widths(rows.front().size());
   for (const Row& row : rows) {
@@ -165,22 +138,10 @@ std::string table(const std::vector<Row>& rows) {
   return text;
 }
 
-double share_of(Duration part, const RunStatus::Time& time) {
-  return time.total > Duration::zero() ? std::min(to_seconds(part) / to_seconds(time.total), 1.0)
-                                       : 0;
-}
-
-std::string to_text(const Metrics& metrics) {
-  Row parts;
-  parts.reserve(metrics.size());
-  for (const auto& [name, value] : metrics) parts.push_back(fmt::format("{}={:.6g}", name, value));
-  return fmt::format("{}", fmt::join(parts, " "));
-}
-
 std::string to_text(const std::vector<CheckpointInfo>& checkpoints) {
   std::vector<Row> rows{{"STEP", "ID", "PUBLISHED", "SIZE", "RANKS", "METRICS"}};
   for (const CheckpointInfo& checkpoint : checkpoints) {
-    std::string notes = to_text(checkpoint.metrics);
+    std::string notes = format_metrics(checkpoint.metrics);
     if (checkpoint.best) notes += " (best)";
     if (!checkpoint.passed_over.empty()) notes += " (passed over: " + checkpoint.passed_over + ")";
     rows.push_back({std::to_string(checkpoint.step), checkpoint.id,
@@ -210,7 +171,7 @@ std::string export_to_json(const CheckpointInfo& checkpoint, const std::string& 
 
 std::string to_text(const RunStatus& status) {
   const std::string explanation = printable(status.explanation) + "\n";
-  std::vector<Row> rows{{"state:", std::string(name_of(status.state))}};
+  std::vector<Row> rows{{"state:", std::string(report::name_of(status.state))}};
   if (!status.owner.empty()) rows.push_back({"owner:", status.owner});
   for (Row& row : progress_rows(status)) rows.push_back(std::move(row));
   if (status.next_save_step) {
@@ -239,7 +200,7 @@ std::string to_json(const RunStatus& status) {
   }
   Json ranks = Json::array();
   for (const RunStatus::Rank& rank : status.ranks) ranks.push_back(json_of(rank));
-  return line_of({{"state", name_of(status.state)},
+  return line_of({{"state", report::name_of(status.state)},
                   {"explanation", status.explanation},
                   {"owner", text_or_null(status.owner)},
                   {"step", value_or_null(status.step)},

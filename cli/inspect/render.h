@@ -11,13 +11,6 @@ namespace stepwell::cli {
 // In columns, and safe for a terminal.
 [[nodiscard]] std::string table(const std::vector<std::vector<std::string>>& rows);
 
-[[nodiscard]] std::string_view name_of(RunStatus::State state);
-
-// From 0 to 1.
-[[nodiscard]] double share_of(Duration part, const RunStatus::Time& time);
-
-[[nodiscard]] std::string to_text(const Metrics& metrics);
-
 [[nodiscard]] std::string to_text(const std::vector<CheckpointInfo>& checkpoints);
 [[nodiscard]] std::string to_json(const std::vector<CheckpointInfo>& checkpoints);
 

@@ -6,9 +6,9 @@
 #include <thread>
 #include <utility>
 
+#include "base/logger.h"
 #include "base/machine.h"
 #include "cli/inspect/render.h"
-#include "cli/log.h"
 #include "cli/output.h"
 
 namespace stepwell::cli {
@@ -64,7 +64,7 @@ int watch_status(RunReader& reader, Duration interval, bool json) {
                            error.code() == ErrorCode::kNotFound;
       if (!passing || shown.empty()) throw;
       if (std::exchange(failure, error.what()) != error.what()) {
-        Log().warn("the status is out of date: {}", error.what());
+        Logger().warn("the status is out of date: {}", error.what());
       }
     }
     std::this_thread::sleep_until(next);

@@ -1,1 +1,1 @@
-stepwell_unit_test(cli stepwell_cli)
+stepwell_unit_test(cli stepwell_tools)

@@ -1,11 +1,11 @@
 #include <cmath>
 
-#include "cli/launch/event_filter.h"
-#include "cli/launch/job_report.h"
-#include "cli/watch/score.h"
+#include "launch/event_filter.h"
+#include "launch/job_report.h"
 #include "tests/support/helpers.h"
+#include "tools/sweep/score.h"
 
-namespace stepwell::cli {
+namespace stepwell::launch {
 namespace {
 
 using testing::ElementsAre;
@@ -115,8 +115,8 @@ TEST(JobReport, IgnoresEventsThatItCannotRead) {
   EXPECT_FALSE(report.failed());
 }
 
-Score score_of(std::string_view output) {
-  ScoreReader reader;
+sweep::Score score_of(std::string_view output) {
+  sweep::ScoreReader reader;
   for (std::size_t at = 0; at < output.size(); at += 3) reader.feed(output.substr(at, 3));
   return reader.score();
 }
@@ -140,15 +140,15 @@ TEST(Score, AcceptsPythonsWordsForNumbersThatAreNotFinite) {
 }
 
 TEST(Score, SaysWhatItLeavesOut) {
-  const Score mixed = score_of(R"({"a": 1, "b": "0.5", "c": true, "d": {"e": 1}})");
+  const sweep::Score mixed = score_of(R"({"a": 1, "b": "0.5", "c": true, "d": {"e": 1}})");
   EXPECT_EQ(mixed.metrics, (Metrics{{"a", 1}}));
   EXPECT_THAT(mixed.warning, HasSubstr("'b' is left out"));
   EXPECT_THAT(score_of("{'a': 1}").warning, HasSubstr("json.dumps"));
-  EXPECT_THAT(score_of("{" + std::string(ScoreReader::kMaxLineBytes, ' ') + "}").warning,
+  EXPECT_THAT(score_of("{" + std::string(sweep::ScoreReader::kMaxLineBytes, ' ') + "}").warning,
               HasSubstr("1 MiB"));
   const std::string deep = std::string(200'000, '[') + std::string(200'000, ']');
   EXPECT_EQ(score_of("{\"a\": 1, \"b\": " + deep + "}").metrics, (Metrics{{"a", 1}}));
 }
 
 }  // namespace
-}  // namespace stepwell::cli
+}  // namespace stepwell::launch

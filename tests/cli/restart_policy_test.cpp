@@ -1,8 +1,8 @@
-#include "cli/launch/restart_policy.h"
+#include "launch/restart_policy.h"
 
 #include "tests/support/helpers.h"
 
-namespace stepwell::cli {
+namespace stepwell::launch {
 namespace {
 
 using namespace std::chrono_literals;
@@ -152,4 +152,4 @@ TEST(Hosts, MatchesShortAndFullNames) {
 }
 
 }  // namespace
-}  // namespace stepwell::cli
+}  // namespace stepwell::launch

@@ -1,10 +1,10 @@
-#include "cli/sweep/attempt.h"
 #include "tests/support/faulty_store.h"
 #include "tests/support/helpers.h"
+#include "tools/sweep/attempt.h"
 #include "tools/trials/folder_store.h"
 #include "tools/trials/record.h"
 
-namespace stepwell::cli {
+namespace stepwell::sweep {
 namespace {
 
 class TrialAttemptTest : public testing::Test {
@@ -53,4 +53,4 @@ TEST_F(TrialAttemptTest, AClaimThatMeetsItsOwnFirstTryHolds) {
 }
 
 }  // namespace
-}  // namespace stepwell::cli
+}  // namespace stepwell::sweep

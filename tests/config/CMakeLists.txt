@@ -1,1 +1,1 @@
-stepwell_unit_test(config stepwell_cli)
+stepwell_unit_test(config stepwell_tools)

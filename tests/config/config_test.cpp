@@ -1,11 +1,11 @@
-#include "cli/config/config.h"
+#include "tools/config/config.h"
 
 #include <fstream>
 #include <random>
 
 #include "tests/support/helpers.h"
 
-namespace stepwell::cli {
+namespace stepwell::config {
 namespace {
 
 using namespace std::chrono_literals;
@@ -316,4 +316,4 @@ TEST_F(ConfigTest, ADamagedFileIsReadOrRefusedAndNothingElse) {
 }
 
 }  // namespace
-}  // namespace stepwell::cli
+}  // namespace stepwell::config

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <fmt/format.h>
+#include <stepwell/keep.h>
+
+#include <charconv>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace stepwell {
+
+// "1 rank", "2 ranks".
+template <typename Number>
+[[nodiscard]] std::string count_of(Number count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+// "accuracy=0.98 loss=0.07".
+[[nodiscard]] inline std::string format_metrics(const Metrics& metrics) {
+  std::string text;
+  for (const auto& [name, value] : metrics) {
+    text += fmt::format("{}{}={:.6g}", text.empty() ? "" : " ", name, value);
+  }
+  return text;
+}
+
+[[nodiscard]] inline std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  const std::size_t first = text.find_first_not_of(kSpace);
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(kSpace) + 1 - first);
+}
+
+[[nodiscard]] inline std::string_view without_bom(std::string_view text) {
+  return text.starts_with("\xEF\xBB\xBF") ? text.substr(3) : text;
+}
+
+// The pieces between any of `separators`, without the empty ones.
+[[nodiscard]] inline std::vector<std::string_view> split(std::string_view text,
+                                                         std::string_view separators) {
+  std::vector<std::string_view> pieces;
+  while (!text.empty()) {
+    const std::string_view piece = text.substr(0, text.find_first_of(separators));
+    if (!piece.empty()) pieces.push_back(piece);
+    text.remove_prefix(piece.empty() ? 1 : piece.size());
+  }
+  return pieces;
+}
+
+// Nothing unless all of `text` is one number.
+[[nodiscard]] inline std::optional<int> whole_number(std::string_view text) {
+  int number = 0;
+  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (failure != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return number;
+}
+
+}  // namespace stepwell

@@ -1,0 +1,1 @@
+stepwell_library(launch PUBLIC stepwell_storage)

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <stepwell/text.h>
+#include <sys/types.h>
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "storage/stores/posix/file.h"
+
+namespace stepwell::launch {
+
+using posix::Descriptor;
+using SteadyClock = std::chrono::steady_clock;
+
+// Our end of a child's output.
+class Pipe {
+ public:
+  Pipe() = default;
+  explicit Pipe(Descriptor descriptor) : descriptor_(std::move(descriptor)) {}
+
+  // All that is there now.
+  [[nodiscard]] std::string read();
+  [[nodiscard]] bool is_open() const { return descriptor() >= 0; }
+  [[nodiscard]] int descriptor() const { return descriptor_.get(); }
+
+ private:
+  Descriptor descriptor_;
+};
+
+struct Invocation {
+  std::vector<std::string> words;                    // no shell reads them
+  std::map<std::string, std::string> environment{};  // added to ours
+  std::set<std::string> without{};                   // variables of ours that it does not get
+};
+
+// A command in a process group of its own, which the terminal's Ctrl-C does not reach. If this
+// process is killed, or this object goes while the command runs, the group is ended.
+class Child {
+ public:
+  enum class Errors { kShared, kPiped };
+  // A terminal is never shared: reading it would stop the group.
+  enum class Input { kNone, kShared };
+
+  // Throws kInvalid if the command cannot be started.
+  Child(const Invocation& invocation, Errors errors, Input input = Input::kNone);
+  ~Child();
+  Child(const Child&) = delete;
+  Child& operator=(const Child&) = delete;
+
+  [[nodiscard]] Pipe& output() { return output_; }
+  [[nodiscard]] Pipe& errors() { return errors_; }
+
+  // Once it has ended: its exit status, or 128 plus the signal that killed it.
+  [[nodiscard]] std::optional<int> status();
+
+  void signal(int number) const;
+  void signal_group(int number) const;
+
+  // Collects processes that have ended and are ours only because we adopted them.
+  void reap_orphans() const;
+
+ private:
+  void end();
+
+  pid_t guard_ = -1;  // leads the group
+  pid_t pid_ = -1;
+  std::optional<int> status_;
+  Descriptor lifeline_;
+  Pipe output_;
+  Pipe errors_;
+};
+
+// Throws kInvalid unless `name` is a program that can be started.
+void require_program(const std::string& name);
+
+// "exit status 3", or "exit status 137 (signal 9, Killed)".
+[[nodiscard]] std::string describe_status(int status);
+
+}  // namespace stepwell::launch

@@ -1,0 +1,103 @@
+#include "launch/job.h"
+
+#include <random>
+
+namespace stepwell::launch {
+namespace {
+
+using namespace std::chrono_literals;
+
+// For a failed job to end by itself, and print its last words.
+constexpr Duration kFailurePatience = 1s;
+// Open MPI 4.1 now and then deadlocks once it has ended the ranks of a job that it aborts.
+constexpr Duration kAbortPatience = 10s;
+// For the launcher to end the ranks on other hosts, which only it can reach.
+constexpr Duration kKillPatience = 1s;
+// A command that has sent no event by now is taken to be one that never will.
+constexpr Duration kEventPatience = 5s;
+
+std::string random_token() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}", random(), random());
+}
+
+Variables with_token(Variables variables, const std::string& token) {
+  variables["STEPWELL_LAUNCH_TOKEN"] = token;
+  return variables;
+}
+
+}  // namespace
+
+Job::Job(const LaunchPlan& plan, const Placement& placement, Variables exported, StopRequest& stop,
+         Console& console)
+    : plan_(plan),
+      stop_(stop),
+      console_(console),
+      token_(random_token()),
+      launcher_(plan.launcher.job(placement, with_token(std::move(exported), token_)),
+                std::bind_front(&Job::relay, this),
+                // What is left of the job may hold the pipes open.
+                {.input = Child::Input::kShared, .drain = 0s, .wake = stop.descriptor()}),
+      filters_{EventFilter(token_), EventFilter(token_)},
+      report_(placement) {}
+
+Ending Job::run() {
+  while (launcher_.advance()) {
+    stop_.wait(0s);
+    launcher_.child().reap_orphans();
+    if (killing_) continue;
+    must_be_killed() ? kill() : pass_stop_on();
+  }
+  stop_.wait(0s);
+  console_.pass_on(STDOUT_FILENO, filters_[0].finish());
+  console_.pass_on(STDERR_FILENO, filters_[1].finish());
+  return report_.ending(killing_ ? std::nullopt : launcher_.child().status());
+}
+
+void Job::relay(int stream, std::string_view bytes) {
+  const bool errors = stream == STDERR_FILENO;
+  const EventFilter::Output output = filters_[errors ? 1 : 0].feed(bytes);
+  console_.pass_on(stream, output.text);
+  // The deaths that we cause are no one's fault.
+  if (killing_) return;
+  for (const std::string& event : output.events) report_.read_event(event);
+  if (!errors) return;
+  for (const std::string& line : output.lines) report_.read_line(line);
+}
+
+// The signal kills a rank that does not catch it yet, so it is held until all say that they do.
+void Job::pass_stop_on() {
+  if (!stop_.requested()) return;
+  if (!std::exchange(announced_stop_, true)) {
+    console_.log().info("asking all ranks to save and stop{}",
+                        stop_.interrupted() ? "; press Ctrl-C again to stop at once" : "");
+  }
+  const bool mute = !report_.any_rank_ready() && SteadyClock::now() - began_ > kEventPatience;
+  const bool due = report_.all_ranks_ready() ? !std::exchange(signalled_, true)
+                                             : mute && !std::exchange(signalled_blindly_, true);
+  if (due) launcher_.child().signal(plan_.rank_signal());
+}
+
+bool Job::must_be_killed() {
+  const auto now = SteadyClock::now();
+  if (stop_.urgent()) return true;
+  if (!stopping_since_ && (stop_.requested() || report_.stopped())) stopping_since_ = now;
+  if (stopping_since_ && now - *stopping_since_ > plan_.stop_timeout) {
+    console_.log().error("the job has not stopped within {} (--stop-timeout), so it is killed",
+                         format_duration(plan_.stop_timeout));
+    return true;
+  }
+  if (!aborting_since_ && report_.aborting()) aborting_since_ = now;
+  if (aborting_since_ && now - *aborting_since_ > kAbortPatience) return true;
+  if (!failed_since_ && report_.failed()) failed_since_ = now;
+  return failed_since_ && now - *failed_since_ > kFailurePatience;
+}
+
+void Job::kill() {
+  killing_ = true;
+  // It is waiting for a host that will never answer, and TERM would only make it crash.
+  if (report_.aborting()) return launcher_.stop(SIGKILL, 0s, Supervisor::Reach::kGroup);
+  launcher_.stop(SIGTERM, kKillPatience, Supervisor::Reach::kCommandFirst);
+}
+
+}  // namespace stepwell::launch

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "launch/restart_policy.h"
+
+namespace stepwell::launch {
+
+// What one start of a job has said about itself: its ranks' events, and mpirun's or srun's words.
+class JobReport {
+ public:
+  explicit JobReport(Placement placement) : placement_(std::move(placement)) {}
+
+  // Ignores what it does not understand, since a newer library may say more.
+  void read_event(std::string_view json);
+  void read_line(std::string_view line);
+
+  [[nodiscard]] bool any_rank_ready() const { return !hosts_.empty() || started(); }
+  [[nodiscard]] bool all_ranks_ready() const;  // to catch stop signals
+  [[nodiscard]] bool started() const { return started_step_.has_value(); }
+  [[nodiscard]] bool stopped() const { return stopped_; }
+
+  // A rank or the launcher has said that the job cannot go on.
+  [[nodiscard]] bool failed() const { return failure_ || lost_; }
+
+  // mpirun has already told all hosts to kill their ranks.
+  [[nodiscard]] bool aborting() const { return aborting_; }
+
+  // `launcher_status` is empty if the launcher had to be killed.
+  [[nodiscard]] Ending ending(std::optional<int> launcher_status) const;
+
+  // For people; empty if no one named a cause.
+  [[nodiscard]] std::string cause() const;
+
+ private:
+  struct Fault {
+    std::vector<int> ranks{};
+    std::vector<std::string> hosts{};
+    std::string what{};
+    std::optional<int> status{};
+
+    [[nodiscard]] bool names_someone() const { return !ranks.empty() || !hosts.empty(); }
+  };
+
+  void read_mpirun_line(std::string_view line);
+  void read_srun_line(std::string_view line);
+  [[nodiscard]] const std::optional<Fault>& best_account() const;
+  [[nodiscard]] std::string placed_host(int rank) const;
+  [[nodiscard]] std::string placed_name(const std::string& host) const;
+
+  Placement placement_;
+  std::map<int, std::string> hosts_;  // by rank, as each calls its own
+  std::optional<std::int64_t> started_step_;
+  std::optional<std::int64_t> published_step_;
+  bool stopped_ = false;
+  bool aborting_ = false;
+  bool refused_ = false;          // the launcher could not use its command line
+  std::optional<Fault> failure_;  // as a rank reported it
+  std::optional<Fault> lost_;     // a rank killed or a host lost, as the launcher reported it
+  std::optional<Fault> exited_;   // the first rank to exit with an error, likewise
+  std::optional<int> named_rank_;
+};
+
+}  // namespace stepwell::launch

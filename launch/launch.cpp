@@ -1,0 +1,157 @@
+#include <fmt/ranges.h>
+#include <stepwell/error.h>
+
+#include <set>
+
+#include "base/machine.h"
+#include "base/words.h"
+#include "launch/host_probe.h"
+#include "launch/job.h"
+#include "launch/orphans.h"
+
+namespace stepwell::launch {
+namespace {
+
+class Launch {
+ public:
+  explicit Launch(LaunchPlan plan)
+      : plan_(std::move(plan)), stop_(plan_.stop_signal), policy_(plan_.restarts) {}
+
+  int run() {
+    for (;;) {
+      const std::optional<Placement> placement = place();
+      if (stop_.requested()) return stopped_idle();
+      const Ending ending = placement ? start(*placement) : Ending{};
+      if (stop_.urgent()) return 128 + SIGINT;
+      if (stop_.requested()) return ending.status;
+
+      const RestartPolicy::Decision decision =
+          policy_.decide(ending, SteadyClock::now().time_since_epoch());
+      if (!decision.restart_after) {
+        if (!decision.reason.empty()) console_.log().error("not restarting: {}", decision.reason);
+        return ending.status;
+      }
+      pause_before_restart(*decision.restart_after);
+    }
+  }
+
+ private:
+  int stopped_idle() {
+    console_.log().info("stopped on request, while no rank was running");
+    return kExitStopped;
+  }
+
+  void pause_before_restart(Duration delay) {
+    const std::optional<int> most = plan_.restarts.max_restarts;
+    console_.log().info("restart {}{} {}", policy_.restarts(),
+                        most ? fmt::format(" of {}", *most) : "",
+                        delay == Duration(0) ? "now" : "in " + format_duration(delay));
+    const auto until = SteadyClock::now() + delay;
+    do {
+      stop_.wait(until - SteadyClock::now());
+    } while (!stop_.requested() && SteadyClock::now() < until);
+  }
+
+  // Nothing if a host that the job cannot do without is unreachable.
+  std::optional<Placement> place() {
+    std::set<std::string> tried;
+    std::set<std::string> down;
+    for (;;) {
+      Placement placement = policy_.placement();
+      std::vector<std::string> untried;
+      for (const Host& host : placement.hosts) {
+        if (down.contains(host.name)) {
+          console_.log().error("without {} there is no room for {} (--min-ranks)", host.name,
+                               count_of(plan_.restarts.min_ranks, "rank"));
+          // After an outage of the whole network, the job must not go on with the fewest ranks.
+          policy_.forget_unreachable();
+          return std::nullopt;
+        }
+        if (host.name != "localhost" && tried.insert(host.name).second)
+          untried.push_back(host.name);
+      }
+      // Slurm watches its nodes itself.
+      if (untried.empty() || plan_.hosts_are_slurms) return placement;
+      for (const auto& [host, reason] : find_unreachable(plan_, untried, stop_)) {
+        console_.log().warn("cannot start a process on {}: {}", host, reason);
+        policy_.mark_unreachable(host);
+        down.insert(host);
+      }
+      clear_leftovers();
+    }
+  }
+
+  Ending start(const Placement& placement) {
+    if (std::exchange(left_out_, placement.left_out) != placement.left_out) {
+      console_.log().warn("leaving out {}; going on with {}", fmt::join(left_out_, ", "),
+                          count_of(placement.ranks, "rank"));
+    }
+    std::optional<Job> job(std::in_place, plan_, placement, exported(), stop_, console_);
+    Ending ending = job->run();
+    const JobReport report = job->report();
+    job.reset();
+    clear_leftovers();
+
+    if (stop_.urgent()) {
+      console_.log().warn("stopped at once; work since the last checkpoint is lost");
+    } else if (stop_.requested() && ending.status > 128 && !report.started()) {
+      console_.log().info("the stop signal ended the job, which had not reported any training");
+      ending.status = kExitStopped;
+    } else if (ending.status != 0 && ending.status != kExitStopped) {
+      const std::string cause = report.cause();
+      console_.log().error("the job failed{}", cause.empty()
+                                                   ? " with " + describe_status(ending.status)
+                                                   : ": " + cause);
+      // A launcher's 128 + signal would read as if `launch` itself had been killed.
+      if (ending.status > 128) ending.status = 1;
+    }
+    return ending;
+  }
+
+  void clear_leftovers() {
+    for (const pid_t pid : orphans_.kill_all()) {
+      console_.log().warn("process {} of the job does not end; it may be stuck in a driver", pid);
+    }
+  }
+
+  Variables exported() {
+    const bool bar = isatty(STDERR_FILENO) != 0 && environment_variable("TERM") != "dumb" &&
+                     plan_.launcher.kind != Launcher::Kind::kSrun;  // srun passes on whole lines
+    Variables variables{
+        {"STEPWELL_RESTART_COUNT", std::to_string(policy_.restarts())},
+        {"STEPWELL_STOP_SIGNAL", plan_.rank_signal() == SIGUSR2 ? "USR2" : "USR1"},
+        {"STEPWELL_PROGRESS",
+         environment_variable("STEPWELL_PROGRESS").value_or(bar ? "bar" : "plain")}};
+    // A restart that finds no run, as on another host's disk, must not begin from scratch.
+    if (policy_.saw_checkpoint()) variables["STEPWELL_EXPECT_RUN"] = "1";
+    if (const std::string end = slurm_end_time(); !end.empty()) {
+      variables["SLURM_JOB_END_TIME"] = end;
+    }
+    return variables;
+  }
+
+  // Slurm 22.05 does not set the variable.
+  std::string slurm_end_time() {
+    std::string given = environment_variable("SLURM_JOB_END_TIME").value_or("");
+    if (!given.empty() || !environment_variable("SLURM_JOB_ID")) return given;
+    try {
+      return ask_slurm_for_end_time();
+    } catch (const Error& error) {
+      console_.log().warn("the ranks will not know Slurm's time limit: {}", error.what());
+      return {};
+    }
+  }
+
+  const LaunchPlan plan_;
+  StopRequest stop_;
+  Orphans orphans_;
+  Console console_;
+  RestartPolicy policy_;
+  std::vector<std::string> left_out_;
+};
+
+}  // namespace
+
+int run(LaunchPlan plan) { return Launch(std::move(plan)).run(); }
+
+}  // namespace stepwell::launch

@@ -1,0 +1,148 @@
+#include "launch/launcher.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/machine.h"
+#include "base/words.h"
+
+namespace stepwell::launch {
+namespace {
+
+using Words = std::vector<std::string>;
+
+void append(Words& words, const Words& more) {
+  words.insert(words.end(), more.begin(), more.end());
+}
+
+// "mca" for "--mca" or "-mca", "mpi" for "--mpi=pmix"; empty for a word that is no option.
+std::string_view option_name(std::string_view word) {
+  if (!word.starts_with('-')) return {};
+  word.remove_prefix(word.starts_with("--") ? 2 : 1);
+  return word.substr(0, word.find('='));
+}
+
+bool is_setting(std::string_view word) { return option_name(word).ends_with("mca"); }
+
+// Both launchers read ":" as the start of another program, and mpirun picks its settings out of the
+// whole line. Inside one quoted word they see neither.
+Words shielded(const Words& command) {
+  const auto misread = [](const std::string& word) {
+    return word == ":" || is_setting(word) || word == "-am" || option_name(word) == "tune";
+  };
+  if (std::ranges::none_of(command, misread) && !command[0].starts_with('-')) return command;
+  std::string script = "exec";
+  for (const std::string& word : command) {
+    script += " '";
+    for (const char c : word) script += c == '\'' ? std::string("'\\''") : std::string(1, c);
+    script += '\'';
+  }
+  return {"sh", "-c", script};
+}
+
+void set_default(Invocation& invocation, const char* name, const std::string& value) {
+  if (!environment_variable(name)) invocation.environment[name] = value;
+}
+
+// Without a host list, mpirun takes its hosts from one of these schedulers if it runs inside one.
+bool stays_on_this_host(const Placement& placement) {
+  constexpr std::array kAllocations{"SLURM_JOB_ID", "PBS_NODEFILE", "LSB_JOBID", "PE_HOSTFILE"};
+  if (!placement.hosts.empty()) {
+    return placement.hosts.size() == 1 && placement.hosts[0].name == "localhost";
+  }
+  return std::ranges::all_of(kAllocations,
+                             [](const char* name) { return !environment_variable(name); });
+}
+
+Invocation plain_mpirun(const Launcher& launcher, int ranks) {
+  Invocation invocation{{"mpirun", "-n", std::to_string(ranks)}};
+  if (launcher.as_root && !launcher.has_option("allow-run-as-root")) {
+    invocation.words.emplace_back("--allow-run-as-root");
+  }
+  // By default mpirun pauses for a second between the signals that end a failed job.
+  set_default(invocation, "OMPI_MCA_odls_base_sigkill_timeout", "0");
+  return invocation;
+}
+
+Invocation mpirun(const Launcher& launcher, const Placement& placement, const Variables& exported) {
+  Invocation invocation = plain_mpirun(launcher, placement.ranks);
+  const auto given = [&](std::initializer_list<std::string_view> names) {
+    return std::ranges::any_of(names, [&](auto name) { return launcher.has_option(name); });
+  };
+  // A rank has threads that save and send heartbeats, which one core would starve.
+  if (!given({"bind-to", "map-by", "rankfile", "rf", "cpu-set", "cpu-list"})) {
+    append(invocation.words, {"--bind-to", "none"});
+  }
+  Words hosts;
+  hosts.reserve(placement.hosts.size());
+  for (const Host& host : placement.hosts) {
+    hosts.push_back(fmt::format("{}:{}", host.name, host.slots));
+  }
+  if (!hosts.empty()) {
+    append(invocation.words, {"--host", fmt::format("{}", fmt::join(hosts, ","))});
+  } else if (!given({"oversubscribe", "nooversubscribe", "map-by"})) {
+    invocation.words.emplace_back("--oversubscribe");
+  }
+  if (stays_on_this_host(placement)) {
+    // Spares each start the search for network hardware.
+    set_default(invocation, "OMPI_MCA_pml", "ob1");
+    if (placement.ranks > launcher.cores) {
+      set_default(invocation, "OMPI_MCA_mpi_yield_when_idle", "1");
+    }
+  }
+  for (const auto& [name, value] : exported) append(invocation.words, {"-x", name});
+  return invocation;
+}
+
+Invocation srun(const Placement& placement) {
+  Invocation invocation{{"srun", "--mpi=pmix", "--kill-on-bad-exit=1", "--export=ALL",
+                         fmt::format("--ntasks={}", placement.ranks)}};
+  if (!placement.left_out.empty()) {
+    append(invocation.words, {fmt::format("--nodes={}", placement.hosts.size()),
+                              fmt::format("--exclude={}", fmt::join(placement.left_out, ","))});
+  }
+  // Since Slurm 22.05, srun does not take this from the job.
+  if (const auto cpus = environment_variable("SLURM_CPUS_PER_TASK")) {
+    set_default(invocation, "SRUN_CPUS_PER_TASK", *cpus);
+  }
+  return invocation;
+}
+
+}  // namespace
+
+Invocation Launcher::job(const Placement& placement, const Variables& exported) const {
+  Invocation invocation =
+      kind == Kind::kSrun ? srun(placement) : mpirun(*this, placement, exported);
+  invocation.environment.insert(exported.begin(), exported.end());
+  append(invocation.words, options);
+  append(invocation.words, shielded(command));
+  return invocation;
+}
+
+Invocation Launcher::probe(const std::string& host) const {
+  Invocation invocation = plain_mpirun(*this, 1);
+  append(invocation.words, {"--bind-to", "none", "--host", host + ":1"});
+  // Only the options that say how to reach a host; those that place ranks would not fit one.
+  for (std::size_t i = 0; i < options.size(); ++i) {
+    const std::string_view name = option_name(options[i]);
+    std::size_t words = 0;
+    if (is_setting(options[i])) words = 3;
+    if (name == "prefix" || name == "launch-agent" || name == "tune") {
+      words = options[i].find('=') == std::string::npos ? 2 : 1;
+    }
+    if (name == "allow-run-as-root") words = 1;
+    for (std::size_t k = i; k < std::min(i + words, options.size()); ++k) {
+      invocation.words.push_back(options[k]);
+    }
+  }
+  invocation.words.emplace_back("true");
+  return invocation;
+}
+
+bool Launcher::has_option(std::string_view name) const {
+  return std::ranges::any_of(options, [&](const auto& word) { return option_name(word) == name; });
+}
+
+}  // namespace stepwell::launch

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "launch/child.h"
+#include "launch/restart_policy.h"
+
+namespace stepwell::launch {
+
+using Variables = std::map<std::string, std::string>;
+
+// Writes mpirun's or srun's command line. The user's options and environment win over ours.
+struct Launcher {
+  enum class Kind { kMpirun, kSrun };
+
+  Kind kind = Kind::kMpirun;
+  std::vector<std::string> options{};  // the user's own
+  std::vector<std::string> command{};
+  bool as_root = false;
+  int cores = 1;  // that this process may use
+
+  // `exported` reaches every rank.
+  [[nodiscard]] Invocation job(const Placement& placement, const Variables& exported) const;
+
+  // Succeeds if mpirun can start a process on `host`.
+  [[nodiscard]] Invocation probe(const std::string& host) const;
+
+  // With any number of dashes, and with or without `=value`.
+  [[nodiscard]] bool has_option(std::string_view name) const;
+};
+
+}  // namespace stepwell::launch

@@ -1,0 +1,106 @@
+#include "launch/plan.h"
+
+#include <stepwell/error.h>
+
+#include <algorithm>
+
+#include "base/machine.h"
+#include "base/words.h"
+#include "launch/supervisor.h"
+#include "models/invalid.h"
+
+namespace stepwell::launch {
+namespace {
+
+constexpr Duration kSlurmPatience = std::chrono::seconds(60);
+
+Launcher::Kind choose_launcher(const std::optional<std::string>& asked, bool has_hosts) {
+  const bool in_slurm = environment_variable("SLURM_JOB_ID").has_value();
+  const std::string name = asked.value_or(in_slurm && !has_hosts ? "srun" : "mpirun");
+  if (name != "mpirun" && name != "srun") {
+    throw models::invalid("--launcher takes mpirun or srun, not '{}'", name);
+  }
+  if (name == "srun" && (!in_slurm || has_hosts)) {
+    throw models::invalid(
+        "srun needs a Slurm allocation (sbatch or salloc), and takes its hosts from it");
+  }
+  require_program(name);
+  return name == "srun" ? Launcher::Kind::kSrun : Launcher::Kind::kMpirun;
+}
+
+void require_pmix() {
+  const std::string plugins = capture_output({"srun", "--mpi=list"}, kSlurmPatience);
+  if (plugins.find("pmix") == std::string::npos) {
+    throw models::invalid(
+        "this Slurm has no pmix plugin (see `srun --mpi=list`); add --launcher mpirun, "
+        "or name another plugin with --mpi=NAME");
+  }
+}
+
+// The allocation's nodes. They share the ranks evenly if there are more than Slurm has planned for.
+std::vector<Host> slurm_hosts(std::optional<int> ranks) {
+  const std::string names = capture_output(
+      {"scontrol", "show", "hostnames", environment_variable("SLURM_JOB_NODELIST").value_or("")},
+      kSlurmPatience);
+  std::vector<Host> hosts;
+  for (const std::string_view name : split(names, "\n")) {
+    // Slurm's own warnings, which have spaces, come mixed in.
+    if (name.find(' ') == std::string_view::npos) hosts.push_back({std::string(name)});
+  }
+  const std::vector<int> counts =
+      parse_slurm_counts(environment_variable("SLURM_TASKS_PER_NODE").value_or(""));
+  if (counts.size() != hosts.size()) return hosts;
+  std::vector<Host> planned = hosts;
+  for (std::size_t i = 0; i < hosts.size(); ++i) planned[i].slots = counts[i];
+  return ranks.value_or(0) > total_slots(planned) ? hosts : planned;
+}
+
+int default_ranks(const std::vector<Host>& hosts) {
+  int ranks = 0;
+  for (const Host& host : hosts) ranks += std::max(host.slots, 1);
+  if (hosts.empty()) {
+    for (const int count :
+         parse_slurm_counts(environment_variable("SLURM_TASKS_PER_NODE").value_or(""))) {
+      ranks += count;
+    }
+  }
+  if (ranks == 0) throw models::invalid("say how many ranks to start, with -n");
+  return ranks;
+}
+
+}  // namespace
+
+LaunchPlan make_plan(LaunchRequest request) {
+  std::vector<Host>& hosts = request.hosts;
+  LaunchPlan plan;
+  plan.launcher = {choose_launcher(request.launcher, !hosts.empty()), request.options,
+                   request.command, geteuid() == 0, usable_processors()};
+  // Given hosts may have a program that this one lacks.
+  if (hosts.empty()) require_program(request.command[0]);
+  const bool by_srun = plan.launcher.kind == Launcher::Kind::kSrun;
+  if (by_srun && !plan.launcher.has_option("mpi")) require_pmix();
+  // mpirun finds the allocation's nodes by itself, but must be given them to leave one out.
+  plan.hosts_are_slurms = by_srun || (hosts.empty() && request.may_shrink &&
+                                      environment_variable("SLURM_JOB_ID").has_value());
+  if (plan.hosts_are_slurms) hosts = slurm_hosts(request.ranks);
+  const int ranks = request.ranks ? *request.ranks : default_ranks(hosts);
+  plan.restarts = {.ranks = ranks, .min_ranks = ranks, .hosts = std::move(hosts)};
+  return plan;
+}
+
+std::string ask_slurm_for_end_time() {
+  const std::string answer =
+      capture_output({"env", "SLURM_TIME_FORMAT=%s", "squeue", "--noheader", "--format=%A %L %e",
+                      "--jobs", environment_variable("SLURM_JOB_ID").value_or("")},
+                     kSlurmPatience);
+  // The id of an array's last task also lists its siblings.
+  for (const std::string_view line : split(answer, "\n")) {
+    const std::vector<std::string_view> fields = split(line, " ");
+    if (fields.size() != 3 || fields[0] != environment_variable("SLURM_JOB_ID")) continue;
+    const bool is_time = fields[2].find_first_not_of("0123456789") == std::string_view::npos;
+    return is_time && fields[1] != "UNLIMITED" ? std::string(fields[2]) : "";
+  }
+  throw Error(ErrorCode::kFailed, "squeue does not list this job");
+}
+
+}  // namespace stepwell::launch

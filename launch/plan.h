@@ -1,0 +1,41 @@
+#pragma once
+
+#include <csignal>
+
+#include "launch/launcher.h"
+#include "launch/restart_policy.h"
+
+namespace stepwell::launch {
+
+struct LaunchRequest {
+  std::vector<std::string> command;
+  std::vector<std::string> options;  // for mpirun or srun
+  std::optional<std::string> launcher;
+  std::vector<Host> hosts;
+  std::optional<int> ranks;
+  bool may_shrink = false;
+};
+
+// A request, with the blanks filled in from Slurm and the machine.
+struct LaunchPlan {
+  Launcher launcher;
+  RestartPolicy::Options restarts;
+  bool hosts_are_slurms = false;
+  int stop_signal = SIGUSR1;  // asks `launch` to stop, besides USR1, TERM and INT
+  Duration stop_timeout = std::chrono::minutes(30);
+  Duration host_timeout = std::chrono::seconds(30);
+
+  // What the ranks are sent: both launchers pass on only USR1 and USR2 unharmed.
+  [[nodiscard]] int rank_signal() const { return stop_signal == SIGUSR2 ? SIGUSR2 : SIGUSR1; }
+};
+
+// Throws kInvalid.
+[[nodiscard]] LaunchPlan make_plan(LaunchRequest request);
+
+// Starts the job, and starts it again for as long as the plan allows. Returns the exit status.
+[[nodiscard]] int run(LaunchPlan plan);
+
+// When Slurm will end this job, as a Unix time. Empty if it has no limit; throws if Slurm fails.
+[[nodiscard]] std::string ask_slurm_for_end_time();
+
+}  // namespace stepwell::launch
