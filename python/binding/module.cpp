@@ -5,6 +5,7 @@
 #include <csignal>
 #include <numeric>
 
+#include "base/quantities.h"
 #include "base/random.h"
 #include "python/binding/calls.h"
 #include "python/binding/values.h"
@@ -67,6 +68,11 @@ void bind_all(nb::module_& module) {
   module.def("version", &version);
   module.def("parse_bytes", &parse_bytes);
   module.def("parse_duration", [](std::string_view text) { return parse_duration(text).count(); });
+  nb::class_<Length>(module, "Length")
+      .def_ro("epochs", &Length::epochs)
+      .def_prop_ro("nanoseconds", [](const Length& length) { return length.time.count(); })
+      .def("in_steps", &Length::in_steps);
+  module.def("parse_length", &parse_length);
   module.def("exit_status", [](int code) { return exit_status(static_cast<ErrorCode>(code)); });
   module.def("warn", [](std::string_view text) {
     standard_error_sink()(LogLevel::kWarning, printable(text));

@@ -3,6 +3,7 @@
 
 #include "python/binding/calls.h"
 #include "python/binding/values.h"
+#include "worker/startup/load_state.h"
 
 namespace stepwell::python {
 namespace {
@@ -107,9 +108,36 @@ nb::list top_trials(const nb::bytes& root, std::size_t top, const std::string& m
   return found;
 }
 
+// `stored` has each row's TensorInfo, or None.
+nb::tuple fit_rows(const nb::list& rows, const nb::list& stored,
+                   const std::vector<std::string>& expected, const std::vector<std::string>& more) {
+  Fit fit;
+  nb::list taken;
+  for (std::size_t index = 0; index < rows.size(); ++index) {
+    const nb::object row = rows[index];
+    const nb::object info = stored[index];
+    const TensorView view = view_of(row);
+    const auto part = track_options_of(row).part;
+    TensorSpec there;
+    if (!info.is_none()) {
+      there = {nb::cast<std::string>(info[0]), dtype_of(info[1]), nb::cast<Shape>(info[2])};
+    }
+    const TensorSpec here{nb::cast<std::string>(row[0]), view.dtype,
+                          part ? part->global_shape : view.shape};
+    if (fit.takes(here, info.is_none() ? nullptr : &there)) taken.append(row);
+  }
+  for (const std::string& name : expected) fit.expect(name);
+  std::ranges::copy(more, std::back_inserter(fit.differences));
+  return nb::make_tuple(taken, fit.listed());
+}
+
 }  // namespace
 
 void bind_reading(nb::module_& module) {
+  module.def("fit", &fit_rows);
+  module.def("source_rank", [](std::string_view name, int rule, int rank, int ranks, int saved) {
+    return source_rank(name, static_cast<OnResize>(rule), rank, ranks, saved);
+  });
   module.def("top_trials", &top_trials, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
              nb::arg());
   bind_checkpoint(module);

@@ -1,6 +1,7 @@
 #include "python/binding/values.h"
 
 #include "python/binding/calls.h"
+#include "tools/trials/rule.h"
 
 namespace stepwell::python {
 namespace {
@@ -37,7 +38,9 @@ Keep keep_of(const nb::dict& options) {
     Best& best = keep.best.emplace();
     take(options, "keep.best", best.metric);
     take(options, "keep.evaluator", best.evaluator);
-    if (nb::cast<bool>(options["keep.least"])) best.mode = Best::Mode::kMin;
+    bool least = mode_by_name(best.metric) == Best::Mode::kMin;
+    take(options, "keep.least", least);
+    if (least) best.mode = Best::Mode::kMin;
   }
   return keep;
 }
@@ -54,6 +57,8 @@ nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.s
 Duration duration_of(nb::handle nanoseconds) {
   return Duration(nb::cast<std::int64_t>(nanoseconds));
 }
+
+DType dtype_of(nb::handle name) { return parse_dtype(nb::cast<std::string_view>(name)).value(); }
 
 Device device_of(int gpu) { return gpu < 0 ? Device{} : Device{Device::Kind::kCuda, gpu}; }
 
@@ -99,8 +104,7 @@ RunOptions run_options_of(const nb::dict& options) {
 }
 
 TensorView view_of(nb::handle row) {
-  return {pointer_to(nb::cast<std::uintptr_t>(field(row, kAddress))),
-          parse_dtype(nb::cast<std::string_view>(field(row, kDType))).value(),
+  return {pointer_to(nb::cast<std::uintptr_t>(field(row, kAddress))), dtype_of(field(row, kDType)),
           nb::cast<Shape>(field(row, kShape)), device_of(nb::cast<int>(field(row, kGpu)))};
 }
 

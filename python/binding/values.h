@@ -16,6 +16,7 @@ namespace nb = nanobind;
 [[nodiscard]] std::string text_of(nb::handle bytes);
 [[nodiscard]] nb::bytes bytes_of(std::string_view text);
 [[nodiscard]] Duration duration_of(nb::handle nanoseconds);
+[[nodiscard]] DType dtype_of(nb::handle name);
 [[nodiscard]] Device device_of(int gpu);
 [[nodiscard]] void* pointer_to(std::uintptr_t address);
 

@@ -76,16 +76,13 @@ class Model(_Variables):
 
     def add_arrays(self, rows: Rows, arrays: dict[str, Any], context: Context) -> None:
         begin = len(rows.rows)
-        rows.add_tied(arrays, self.how)
+        rows.add(arrays, self.how, tie=True)
         if context.ranks == 1 or self.how.on_resize is not None:
             return
         # Ranks update these, such as BatchNormalization's, from their own samples. Rank 0's count.
         trained = {key for key, variable in self._named().items() if variable.trainable}
         own = arrays.keys() - {self.prefix + key for key in trained}
-        for index, (name, address, dtype, shape, gpu, how) in enumerate(rows.rows[begin:], begin):
-            if name in own and not how.part:
-                part = (tuple(shape), (0,) * len(shape), context.rank == 0)
-                rows.rows[index] = (name, address, dtype, shape, gpu, how._replace(part=part))
+        rows.let_first_rank_save(begin, own, context.rank)
 
 
 class Optimizer(_Variables):
@@ -95,7 +92,9 @@ class Optimizer(_Variables):
         return list(self.value.variables)
 
 
-def class_for(value: object) -> type[Tracked] | None:
+def class_for(name: str, value: object) -> type[Tracked] | None:
+    if not any(base.__module__.startswith("keras.src.") for base in type(value).__mro__):
+        return None
     if isinstance(value, keras.Layer):
         return Model
     return Optimizer if isinstance(value, keras.Optimizer) else None

@@ -1,50 +1,35 @@
-"""Tells the library where the bytes of arrays are. Only those that it cannot reach are copied."""
+"""The table of array libraries, and what is the same for all of them."""
 
 import contextlib
+import functools
 import gc
+import importlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
-import numpy as np
+from ._boxes import ArrayLibrary, Arrays, Boxes, How, Row
 
-from ._errors import InvalidError
-
-Shape: TypeAlias = tuple[int, ...]
-
-# safetensors' names for NumPy's, ml_dtypes' and PyTorch's, which agree with each other.
-DTYPES = {
-    "bool": "BOOL",
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e8m0fnu": "F8_E8M0",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-}
-DTYPE_NAMES = {stored: name for name, stored in DTYPES.items()}
+# By the package's name, which is also its arrays' tag in a checkpoint. The first owner counts.
+LIBRARIES = {"torch": "._torch_arrays", "numpy": "._numpy_arrays"}
 
 
-class How(NamedTuple):
-    """TrackOptions."""
-
-    in_model: bool = False
-    allow_nan: bool = False
-    on_resize: int | None = None  # set for a per-rank value
-    aliases: tuple[str, ...] = ()
-    # The whole's shape, the start, and whether it is saved here.
-    part: tuple[Shape, Shape, bool] | None = None
-    guarded: bool = False
+@functools.cache
+def library(tag: str) -> ArrayLibrary:
+    return importlib.import_module(LIBRARIES[tag], __package__)
 
 
-# name, address, type, shape, GPU or -1, and the rest
-Row: TypeAlias = tuple[str, int, str, Shape, int, How]
+class _Tags(dict[type, str]):
+    def __missing__(self, kind: type) -> str:
+        owners = (tag for tag in LIBRARIES if sys.modules.get(tag) and library(tag).owns(kind))
+        return self.setdefault(kind, next(owners, ""))
 
-_numpy_dtypes: dict[np.dtype[Any], str] = {}
+
+TAGS = _Tags()  # by type; empty for what is no array
+
+
+def is_array(value: object) -> bool:
+    return bool(TAGS[type(value)])
 
 
 @contextlib.contextmanager
@@ -59,92 +44,62 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def is_torch(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+class Rows(Boxes):
+    def add(self, arrays: Arrays, how: How, tie: bool = False) -> None:
+        """With `tie`, arrays that are one and the same get one row, named after the first."""
+        self._each(arrays, tie, lambda owner, own: owner.describe(self, own, how))
 
+    def fill(self, arrays: Arrays, how: How, tie: bool = False) -> Callable[[], Arrays]:
+        """As ArrayLibrary.fill."""
+        fills: list[Callable[[], Arrays]] = []
+        same = self._each(arrays, tie, lambda owner, own: fills.append(owner.fill(self, own, how)))
 
-def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) or hasattr(type(value), "__dlpack__")
+        def filled() -> Arrays:
+            done = {name: array for fill in fills for name, array in fill().items()}
+            return done | {name: done[first] for name, first in same.items()}
 
+        return filled
 
-def unsupported(name: str, what: object) -> InvalidError:
-    return InvalidError(f"'{name}' is {what}, which a checkpoint cannot hold; convert it first")
+    def let_first_rank_save(self, begin: int, names: Collection[str], rank: int) -> list[Row]:
+        """For whole arrays that differ between ranks. Returns their rows as they were."""
+        changed = []
+        for index, row in enumerate(self.rows[begin:], begin):
+            if row[0] in names and not row[5].part:
+                part = (tuple(row[3]), (0,) * len(row[3]), rank == 0)
+                self.rows[index] = (*row[:5], row[5]._replace(part=part))
+                changed.append(row)
+        return changed
 
-
-def _as_numpy(name: str, array: Any) -> np.ndarray[Any, Any]:
-    if isinstance(array, np.ma.MaskedArray):
-        raise unsupported(name, "a masked array")
-    if isinstance(array, np.ndarray):
-        return array
-    try:
-        return np.from_dlpack(array)
-    except (BufferError, RuntimeError, TypeError):
-        # It is on a GPU, or of a type that NumPy does not take through DLPack.
-        return np.asarray(array)
-
-
-def is_writable(array: Any) -> bool:
-    """Arrays of other libraries, such as JAX, may not be changed."""
-    return bool(array.flags.writeable) if isinstance(array, np.ndarray) else is_torch(array)
-
-
-def writable(name: str, array: Any) -> Any:
-    return array if is_writable(array) else _as_numpy(name, array).copy()
-
-
-def allocate(name: str, dtype: str, shape: Shape, for_torch: bool, like: Any = None) -> Any:
-    """An array to restore into. A tensor gets the device, and if it can the layout, of `like`."""
-    if dtype not in DTYPE_NAMES:
-        raise InvalidError(f"'{name}' has the type {dtype}, which Python's arrays lack")
-    if for_torch:
-        from . import _torch_memory
-
-        return _torch_memory.allocate(dtype, shape, like)
-    try:
-        return np.empty(shape, DTYPE_NAMES[dtype])
-    except TypeError:
-        raise InvalidError(
-            f"'{name}' has the type {dtype}, which NumPy lacks; import ml_dtypes first"
-        ) from None
-
-
-class Rows:
-    """The rows for one snapshot or restore, and all that must stay alive until it is over."""
-
-    def __init__(self) -> None:
-        self.rows: list[Row] = []
-        self.stream = 0
-        self.held: list[object] = []
-        self.copy_backs: list[Callable[[], object]] = []
-
-    def add(self, arrays: Mapping[str, Any], how: How) -> None:
+    def _each(
+        self, arrays: Arrays, tie: bool, add: Callable[[ArrayLibrary, Arrays], Any]
+    ) -> dict[str, str]:
+        """Returns the names that were left out, each with the first name of its array."""
+        same = {}
+        if tie and len(set(map(id, arrays.values()))) < len(arrays):
+            firsts = {id(array): name for name, array in reversed([*arrays.items()])}
+            same = {name: firsts[id(a)] for name, a in arrays.items() if firsts[id(a)] != name}
+            arrays = {name: array for name, array in arrays.items() if name not in same}
         self.held.append(arrays)
-        if "torch" in sys.modules:
-            from . import _torch_memory
-
-            arrays = _torch_memory.add_tensors(self, arrays, how)
-        for name, array in arrays.items():
-            self._add_numpy(name, _as_numpy(name, array), how)
-
-    def add_tied(self, arrays: Mapping[str, Any], how: How) -> None:
-        """As `add`, but arrays that are one and the same get one row, named after the first."""
-        aliases: dict[str, list[str]] = {}
-        if len(set(map(id, arrays.values()))) < len(arrays):
-            names: dict[int, str] = {}
-            for name, array in arrays.items():
-                if (first := names.setdefault(id(array), name)) != name:
-                    aliases.setdefault(first, []).append(name)
-            arrays = {name: arrays[name] for name in names.values()}
         begin = len(self.rows)
-        self.add(arrays, how)
+        tags = {TAGS[kind] for kind in set(map(type, arrays.values()))}
+        for tag in filter(tags.__contains__, LIBRARIES):
+            own = (pair for pair in arrays.items() if TAGS[type(pair[1])] == tag)
+            add(library(tag), arrays if len(tags) == 1 else dict(own))
+        if tie:
+            self._tie(begin, same)
+        return same
+
+    def _tie(self, begin: int, same: dict[str, str]) -> None:
         rows = self.rows[begin:]
-        if not aliases and len({row[1] for row in rows}) == len(rows):
+        if not same and len({row[1] for row in rows}) == len(rows):
             return
+        aliases: dict[str, list[str]] = {}
+        for name, first in same.items():
+            aliases.setdefault(first, []).append(name)
         kept: dict[object, Row] = {}
         for row in rows:
             # The address of an empty part says nothing, and all ranks must find the same ties.
-            key = row[0] if row[5].part or 0 in row[3] else row[1:5]
+            key = (row[0], row[5].part) if row[5].part or 0 in row[3] else row[1:5]
             if (first := kept.setdefault(key, row)[0]) != row[0]:
                 aliases.setdefault(first, []).extend([row[0], *aliases.pop(row[0], [])])
         self.rows[begin:] = [
@@ -153,22 +108,3 @@ class Rows:
             else row
             for row in kept.values()
         ]
-
-    def copy_back(self) -> None:
-        """After a restore, for arrays that were read into a copy."""
-        for copy in self.copy_backs:
-            copy()
-
-    def _add_numpy(self, name: str, array: np.ndarray[Any, Any], how: How) -> None:
-        dense = array
-        if not array.flags.c_contiguous or not array.dtype.isnative:
-            dense = array.astype(array.dtype.newbyteorder("="), order="C")
-            self.copy_backs.append(lambda: np.copyto(array, dense))
-        if dense.dtype not in _numpy_dtypes:
-            if dense.dtype.name not in DTYPES:
-                raise unsupported(name, f"an array of {dense.dtype}")
-            _numpy_dtypes[dense.dtype] = DTYPES[dense.dtype.name]
-        self.held.append(dense)
-        self.rows.append(
-            (name, dense.ctypes.data, _numpy_dtypes[dense.dtype], dense.shape, -1, how)
-        )

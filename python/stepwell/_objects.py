@@ -1,20 +1,21 @@
-"""How each kind of tracked object is saved and restored."""
+"""What stepwell asks of a kind of object, and the kinds that need no framework."""
 
 import dataclasses
 import hashlib
 import json
 import random
 import sys
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any, Literal
 
 import numpy as np
 
 from . import _tree
 from ._batches import Batches
+from ._boxes import Arrays, How
 from ._errors import InvalidError
-from ._memory import How, Rows, is_array, is_writable, writable
-from ._stored import SKELETON, Plan
+from ._memory import TAGS, Rows, is_array, library
+from ._stored import SKELETON, Plan, prefix_of
 
 # In the order of OnResize.
 RESIZE_RULES = ("refuse", "reset", "copy_first", "keep_own")
@@ -43,7 +44,8 @@ class Context:
 
 
 class Tracked:
-    """An object with state_dict and load_state_dict. It gets back whatever it saved."""
+    """A kind of object: `state` gets its state, and `load` sets it. This one serves any object
+    with state_dict and load_state_dict, which gets back whatever it saved."""
 
     order = 1  # in which objects are visited
     holds_weights = False
@@ -53,8 +55,7 @@ class Tracked:
         self.name = name
         self.value = value
         self.how = how
-        # Other tools expect a model's own names.
-        self.prefix = "" if name == "model" else f"{name}/"
+        self.prefix = prefix_of(name)
         self._text = np.empty(0, np.uint8)
         self._hash = np.empty(16, np.uint8)
 
@@ -89,7 +90,7 @@ class Tracked:
         rows.add(own, self.how._replace(in_model=False))
 
     def add_arrays(self, rows: Rows, arrays: dict[str, Any], context: Context) -> None:
-        (rows.add_tied if self.has_fixed_keys() else rows.add)(arrays, self.how)
+        rows.add(arrays, self.how, tie=self.has_fixed_keys())
 
     def has_fixed_keys(self) -> bool:
         return self.name == "model"
@@ -101,15 +102,17 @@ class Tracked:
             return
         current = self.split(self.state(context))[1]
         targets = self.reusable(current)
-
-        def supply(name: str, for_torch: bool) -> Any:
+        for name, tag in _tree.arrays_in(saved, self.name, self.prefix).items():
             if name not in targets:
-                targets[name] = plan.stored.allocate(name, rank, for_torch, current.get(name))
-            return targets[name]
+                targets[name] = plan.stored.allocate(name, rank, tag, current.get(name))
+        self.load_later(plan, saved, plan.memory.fill(targets, self.how))
 
-        state = _tree.join(saved, self.name, self.prefix, supply)
-        plan.memory.add(targets, self.how)
-        plan.loads.append(lambda: self.load(state))
+    def load_later(self, plan: Plan, skeleton: Any, filled: Callable[[], Arrays]) -> None:
+        def load() -> None:
+            arrays = filled()
+            self.load(_tree.join(skeleton, self.name, self.prefix, lambda name, _: arrays[name]))
+
+        plan.loads.append(load)
 
     def reusable(self, current: dict[str, Any]) -> dict[str, Any]:
         """The arrays that are filled where they are, and must therefore fit."""
@@ -117,35 +120,26 @@ class Tracked:
 
     def plan_in_place(self, plan: Plan, saved: Any, context: Context) -> None:
         """The arrays are exactly those that it has now. Without `saved`, only they are loaded."""
-        state = self.state(context)
-        skeleton, arrays = self.split(state)
-        targets = {name: writable(name, array) for name, array in arrays.items()}
-        plan.memory.add_tied(targets, self.how)
+        skeleton, arrays = self.split(self.state(context))
 
-        def supply(name: str, _for_torch: bool) -> Any:
-            return targets[name]
-
-        def choose(key: Any, own: Any, other: Any) -> Any:
-            try:
-                return _tree.join_item(key, other, self.prefix, supply)
-            except KeyError:  # an array that only the checkpoint has, which is reported
-                return _tree.join_item(key, own, self.prefix, supply)
+        def choose(name: str, prefix: str, own: Any, other: Any) -> Any:
+            # An array that only the checkpoint has is reported.
+            return other if _tree.arrays_in(other, name, prefix).keys() <= arrays.keys() else own
 
         if isinstance(skeleton, dict):
             other = saved if isinstance(saved, dict) else skeleton
             # The library reports the keys of arrays.
             for key in sorted(skeleton.keys() ^ other.keys()):
                 name = self.prefix + key
-                if name not in targets and name not in plan.stored.named(None):
+                if name not in arrays and name not in plan.stored.named(None):
                     where = "is only in" if key in other else "is not in"
                     plan.differences.append(f"'{name}' {where} the checkpoint")
-            loaded = {key: choose(key, own, other.get(key, own)) for key, own in skeleton.items()}
+            for key, own in skeleton.items():
+                if (name := self.prefix + key) not in arrays:
+                    skeleton[key] = choose(name, f"{name}.", own, other.get(key, own))
         else:
-            try:
-                loaded = _tree.join(saved or skeleton, self.name, self.prefix, supply)
-            except KeyError:
-                loaded = _tree.join(skeleton, self.name, self.prefix, supply)
-        plan.loads.append(lambda: self.load(loaded))
+            skeleton = choose(self.name, self.prefix, skeleton, saved or skeleton)
+        self.load_later(plan, skeleton, plan.memory.fill(arrays, self.how, tie=True))
 
 
 class Array(Tracked):
@@ -182,7 +176,7 @@ class Container(Tracked):
         # An empty array is taken for one that grows, and two names of one array may have parted.
         first_names = {id(array): name for name, array in reversed(current.items())}
         return {
-            name: writable(name, array)
+            name: array
             for name, array in current.items()
             if 0 not in array.shape and first_names[id(array)] == name
         }
@@ -281,30 +275,7 @@ def _torch_generators() -> list[tuple[str, Any]]:
     return [("torch", torch)] + ([("cuda", torch.cuda)] if torch.cuda.is_initialized() else [])
 
 
-def adopt(name: str, value: object, allow_nan: bool = False) -> Tracked:
-    how = How(allow_nan=allow_nan)
-    if isinstance(value, PerRank):
-        how = how._replace(on_resize=RESIZE_RULES.index(value.on_resize))
-        value = value.value
-    return _class_for(name, value)(name, value, how)
-
-
-def _class_for(name: str, value: Any) -> type[Tracked]:
-    # First, as on its torch back end a Keras model is a torch.nn.Module too.
-    if any(base.__module__.startswith("keras.src.") for base in type(value).__mro__):
-        from . import _keras_objects
-
-        if kind_of_keras := _keras_objects.class_for(value):
-            return kind_of_keras
-    if torch := sys.modules.get("torch"):
-        from . import _torch_objects
-
-        if isinstance(value, torch.nn.Module):
-            return _torch_objects.Module
-        if isinstance(value, torch.optim.Optimizer):
-            return _torch_objects.Optimizer
-        if isinstance(value, torch.Generator):
-            return Generator
+def class_for(name: str, value: Any) -> type[Tracked]:
     if isinstance(value, Batches):
         return Position
     if isinstance(
@@ -319,7 +290,7 @@ def _class_for(name: str, value: Any) -> type[Tracked]:
         )
     if isinstance(value, MutableMapping | list):
         return Container
-    if is_array(value) and is_writable(value):
+    if is_array(value) and library(TAGS[type(value)]).is_writable(value):
         return Array
     kind = "read-only array" if is_array(value) else type(value).__name__
     raise InvalidError(

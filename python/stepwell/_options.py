@@ -21,10 +21,6 @@ Time: TypeAlias = str | float | timedelta  # "10 min", or seconds
 
 _LARGEST = 2**62
 _MAX_CONFIG_DEPTH = 32
-# As `stepwell best` tells by a metric's name.
-_LESS_IS_BETTER = re.compile(
-    r"loss$|(^|[-_./@ ])(loss|error|err|perplexity|ppl|nll|mse|rmse|mae|wer|cer)($|[-_./@ ])", re.I
-)
 
 
 def whole(what: str, value: Any, least: int = 0, most: int = _LARGEST) -> int:
@@ -75,29 +71,17 @@ def numbers_of(values: Mapping[str, SupportsFloat]) -> dict[str, float]:
     return converted
 
 
-@dataclasses.dataclass(frozen=True)
-class Interval:
-    """How often to save. At most one field is set."""
-
-    steps: int = 0
-    epochs: int = 0
-    nanoseconds: int = 0
-
-    @classmethod
-    def parse(cls, every: int | str | timedelta | None) -> "Interval":
-        if every is None:
-            return cls()
-        if not isinstance(every, str | timedelta):
-            return cls(steps=whole("every", every, 1))
-        length = re.fullmatch(r"\s*(\d[\d_]{0,17})\s*(steps?|epochs?|)\s*", str(every).lower())
-        if length is None:
-            interval = cls(nanoseconds=nanoseconds("every", every))
-        else:
-            count = int(length[1].replace("_", ""))
-            interval = cls(epochs=count) if "epoch" in length[2] else cls(steps=count)
-        if interval == cls():
-            raise InvalidError("every must be above 0, such as 500, '1 epoch' or '10 min'")
-        return interval
+def interval(every: int | str | timedelta | None) -> tuple[_core.Length | None, int]:
+    """How often to save: as a number of steps or epochs, and in nanoseconds."""
+    if every is None:
+        return None, 0
+    if not isinstance(every, str | timedelta):
+        every = str(min(whole("every", every, 1), 10**15))  # the longest that a run can be
+    length = _core.parse_length(every.strip().lower()) if isinstance(every, str) else None
+    time = length.nanoseconds if length else nanoseconds("every", every)
+    if not time and not (length and length.in_steps(1)):
+        raise InvalidError("every must be above 0, such as 500, '1 epoch' or '10 min'")
+    return length, time
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -134,12 +118,9 @@ class Keep:
             return options
         if not isinstance(self.best, str):
             raise InvalidError("keep.best must name a metric, as in Keep(best='accuracy')")
-        least = self.mode == "min" if self.mode else bool(_LESS_IS_BETTER.search(self.best))
-        return options | {
-            "keep.best": self.best,
-            "keep.evaluator": self.evaluator,
-            "keep.least": least,
-        }
+        if self.mode:
+            options["keep.least"] = self.mode == "min"
+        return options | {"keep.best": self.best, "keep.evaluator": self.evaluator}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from . import _core
 from ._errors import InvalidError
-from ._memory import Rows, is_torch
+from ._memory import Rows, is_array
 
 
 class Overlap:
@@ -41,9 +41,9 @@ class Overlap:
         for optimizer in self._optimizers:
             tensors += [tensor for group in optimizer.param_groups for tensor in group["params"]]
             for state in optimizer.state.values():
-                tensors += filter(is_torch, state.values() if isinstance(state, dict) else ())
+                tensors += filter(is_array, state.values() if isinstance(state, dict) else ())
         local = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
-        dense = [tensor for tensor in local if not tensor.is_sparse]
+        dense = [tensor for tensor in local if not getattr(tensor, "is_sparse", True)]
         self._storages = [tensor.untyped_storage() for tensor in dense]
         self._gpu = max((tensor.get_device() for tensor in dense if tensor.is_cuda), default=-1)
         addresses = {tensor.data_ptr() for tensor in dense}

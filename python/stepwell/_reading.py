@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, SupportsFloat
 
-from . import _core, _tree
+from . import _core
+from ._boxes import How
 from ._errors import DamagedError, InvalidError, MismatchError, NotFoundError, RetiredError
-from ._memory import How, Row, Rows, collector_paused
-from ._objects import Context, adopt
+from ._kinds import adopt
+from ._memory import Rows, collector_paused
+from ._objects import Context
 from ._options import Location, Time, encode_location, nanoseconds, numbers_of
 from ._stored import OWN_NAMES, SKELETON, Plan, Stored
 from ._tracker import in_order, plan_object
-
-_DIFFERENCES_SHOWN = 30
 
 
 @dataclasses.dataclass
@@ -71,16 +71,19 @@ class Checkpoint(CheckpointInfo):
             rank = _holder(stored, tracked.name, 0)
             tracked.how = How(on_resize=None if rank is None else 0)
             plan_object(plan, tracked, rank, context)
-        rows, differences = _fit(plan, [name for one in objects for name in stored.names_of(one)])
-        if len(differences) > _DIFFERENCES_SHOWN:
-            differences[_DIFFERENCES_SHOWN:] = [f"and {len(differences) - _DIFFERENCES_SHOWN} more"]
+        rows = plan.memory.rows
+        there = [stored.named(None if row[5].on_resize is None else 0).get(row[0]) for row in rows]
+        expected = [
+            name for one in objects for name in stored.names_of(one) if OWN_NAMES not in name
+        ]
+        rows, differences = _core.fit(rows, there, expected, plan.differences)
         if differences and not allow_change:
             raise MismatchError(
-                "\n  ".join([f"checkpoint {self.id} does not fit:", *differences])
-                + "\nPass allow_change=True to load what does fit."
+                f"checkpoint {self.id} does not fit:\n  {differences}\n"
+                "Pass allow_change=True to load what does fit."
             )
         if differences:
-            _core.warn(f"not loaded, as the change is allowed: {'; '.join(differences)}")
+            _core.warn("not loaded, as the change is allowed: " + differences.replace("\n ", ";"))
         self._read(rows, 0, plan.memory.stream)
         plan.finish()
 
@@ -104,19 +107,12 @@ class Checkpoint(CheckpointInfo):
                 f"checkpoint {self.id} has no '{name}'{f' of rank {rank}' if rank else ''}; it has "
                 f"{', '.join(sorted(objects)) or 'no Python objects'}"
             )
-        arrays: dict[str, Any] = {}
-
-        def supply(key: str, for_torch: bool) -> Any:
-            first = stored.named(holder).get(key, (key,))[0]
-            if first not in arrays:
-                arrays[first] = stored.allocate(first, holder, for_torch)
-            return arrays[first]
-
-        state = _tree.join(skeleton, name, "" if name == "model" else f"{name}/", supply)
         memory = Rows()
-        memory.add(arrays, How(on_resize=None if holder is None else 0))
+        state = stored.anew(
+            memory, skeleton, name, holder, How(on_resize=None if holder is None else 0)
+        )
         self._read(memory.rows, rank)
-        return state
+        return state()
 
     def report(self, scores: Mapping[str, SupportsFloat] = {}, /, **more: SupportsFloat) -> None:
         """Records scores under the reader's name, where they feed `keep.best`."""
@@ -135,7 +131,7 @@ class Checkpoint(CheckpointInfo):
     def _stored(self) -> Stored:
         return Stored(self._core.tensors(), self.ranks, self._read)
 
-    def _read(self, rows: list[Row], rank: int, stream: int = 0) -> None:
+    def _read(self, rows: "_core.Rows", rank: int, stream: int = 0) -> None:
         self._noting(self._core.read, rows, rank, stream)
 
     def _noting(self, read: Any, *arguments: object) -> Any:
@@ -149,31 +145,6 @@ class Checkpoint(CheckpointInfo):
 def _holder(stored: Stored, name: str, rank: int) -> int | None:
     """`rank` if the object was saved by each rank."""
     return rank if name + SKELETON in stored.named(0) else None
-
-
-def _fit(plan: Plan, expected: list[str]) -> tuple[list[Row], list[str]]:
-    """The rows that can be read, and what is wrong with the others, as a resume words it."""
-    rows, differences, found = [], [], set()
-    for row in plan.memory.rows:
-        name, _, dtype, shape, _, how = row
-        tensor = plan.stored.named(None if how.on_resize is None else 0).get(name)
-        if tensor is None:
-            differences.append(f"'{name}' is not in the checkpoint")
-            continue
-        found.add(tensor[0])
-        shape = how.part[0] if how.part else shape
-        if tensor[1] == dtype and tensor[2] == shape:
-            rows.append(row)
-        else:
-            differences.append(
-                f"'{name}' is {dtype} {list(shape)} here and {tensor[1]} {list(tensor[2])} in the "
-                "checkpoint"
-            )
-    extra = (
-        name for name in dict.fromkeys(expected) if name not in found and OWN_NAMES not in name
-    )
-    differences += (f"'{name}' is only in the checkpoint" for name in extra)
-    return rows, differences + plan.differences
 
 
 class Reader:

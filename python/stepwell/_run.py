@@ -15,15 +15,15 @@ from typing import Literal, Self, SupportsFloat
 from . import _core, _errors, _group, _pretrained, _workers
 from ._batches import Batches
 from ._errors import Error, InvalidError, Stopped
-from ._objects import adopt
+from ._kinds import adopt
 from ._options import (
-    Interval,
     Keep,
     Location,
     Time,
     Timeouts,
     dotted,
     encode_location,
+    interval,
     nanoseconds,
     numbers_of,
     plain_config,
@@ -78,7 +78,7 @@ class Run:
         if compare not in ("sample", "all"):
             raise InvalidError(f"compare must be 'sample' or 'all', not {compare!r}")
         signals = [_core.parse_signal(str(one)) for one in _listed(stop_signals)]
-        self._every = Interval.parse(every)
+        self._every, every_time = interval(every)
         self._versions = {name: str(version) for name, version in (versions or {}).items()}
         self._allow_nan = allow_nan
         self._overlap = overlap
@@ -87,6 +87,7 @@ class Run:
             "start_from": os.fsencode("" if start_from is None else str(start_from)),
             "allow_change": bool(allow_change),
             "takeover": bool(takeover),
+            "every_time": every_time,
             "max_time": nanoseconds("max_time", max_time),
             "stop_signals": signals,
             "shards": 0 if shards == "all" else whole("shards", shards, 1),
@@ -196,15 +197,15 @@ class Run:
         batches = [value for value in values if isinstance(value, Batches)]
         if any(one not in batches for one in self._must_track):
             raise InvalidError("track the Batches of the lanes, as in run.track(data=batches)")
-        if self._every.epochs and len(batches) != 1:
+        by_epochs = self._every and self._every.epochs
+        if by_epochs and len(batches) != 1:
             raise InvalidError(
                 "to save by epochs, track one stepwell.Batches; or give a step count"
             )
-        per_epoch = batches[0].per_epoch if self._every.epochs else 0
+        per_epoch = batches[0].per_epoch if by_epochs else 0
         return {
             "steps": self._total,
-            "every_steps": self._every.steps or self._every.epochs * per_epoch,
-            "every_time": self._every.nanoseconds,
+            "every_steps": self._every.in_steps(per_epoch) if self._every else 0,
             "versions": self._tracker.versions() | self._versions,
         }
 

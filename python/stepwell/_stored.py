@@ -1,18 +1,25 @@
 """What a checkpoint holds, and the plan for loading it into objects."""
 
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from . import _core
-from ._errors import DamagedError
-from ._memory import How, Rows, allocate
+from . import _core, _tree
+from ._boxes import DTYPE_NAMES, How
+from ._errors import DamagedError, InvalidError
+from ._memory import Rows, library
 
 # After an object's name. The first holds all of its state that is no array.
 SKELETON = "/@json"
 OWN_NAMES = "/@"
+
+
+def prefix_of(name: str) -> str:
+    """Of an object's arrays. Other tools expect a model's own names."""
+    return "" if name == "model" else f"{name}/"
 
 
 class Stored:
@@ -55,11 +62,24 @@ class Stored:
             raise DamagedError(f"'{tensor[0]}' of the checkpoint is not JSON: {error}") from None
         return document
 
-    def allocate(self, name: str, rank: int | None, for_torch: bool, like: Any = None) -> Any:
+    def allocate(self, name: str, rank: int | None, tag: str, like: Any = None) -> Any:
         tensor = self.named(rank).get(name)
         if tensor is None:
             raise DamagedError(f"the checkpoint refers to '{name}', but has no such tensor")
-        return allocate(name, tensor[1], tensor[2], for_torch, like)
+        if tensor[1] not in DTYPE_NAMES:
+            raise InvalidError(f"'{name}' has the type {tensor[1]}, which Python's arrays lack")
+        return library(tag).allocate(name, tensor[1], tensor[2], like)
+
+    def anew(
+        self, memory: Rows, saved: Any, name: str, rank: int | None, how: How
+    ) -> Callable[[], Any]:
+        """Once `memory` is read into, the result gives an object's state in new arrays."""
+        named, prefix = self.named(rank), prefix_of(name)
+        tags = _tree.arrays_in(saved, name, prefix)
+        first = {key: named.get(key, (key,))[0] for key in tags}
+        arrays = {first[key]: self.allocate(key, rank, tag) for key, tag in tags.items()}
+        filled = functools.cache(memory.fill(arrays, how))
+        return lambda: _tree.join(saved, name, prefix, lambda key, _: filled()[first[key]])
 
 
 class Plan:
@@ -74,6 +94,5 @@ class Plan:
         self.loads: list[Callable[[], object]] = []
 
     def finish(self) -> None:
-        self.memory.copy_back()
         for load in self.loads:
             load()

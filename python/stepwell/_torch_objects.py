@@ -8,7 +8,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from . import _tree
 from ._memory import Rows
-from ._objects import RESIZE_RULES, Context, Tracked
+from ._objects import RESIZE_RULES, Context, Generator, Tracked
 from ._stored import Plan
 
 _COMPILED = "_orig_mod"
@@ -63,7 +63,7 @@ class Module(Tracked):
 
     def add_arrays(self, rows: Rows, arrays: dict[str, Any], context: Context) -> None:
         begin = len(rows.rows)
-        rows.add_tied(arrays, self.how)
+        rows.add(arrays, self.how, tie=True)
         if context.ranks == 1 or self.how.on_resize is not None:
             return
         if set(map(type, arrays.values())) <= {torch.nn.Parameter}:
@@ -71,15 +71,10 @@ class Module(Tracked):
         # Ranks update buffers, such as BatchNorm's, from their own samples. The model has rank 0's.
         buffers = set(map(id, self.value.buffers()))
         own = self.how._replace(in_model=False, on_resize=RESIZE_RULES.index("keep_own"))
-        keep_own = not self._broadcasts_buffers()
-        for index in range(begin, len(rows.rows)):
-            name, address, dtype, shape, gpu, how = rows.rows[index]
-            if id(arrays[name]) not in buffers or how.part:
-                continue
-            part = (tuple(shape), (0,) * len(shape), context.rank == 0)
-            rows.rows[index] = (name, address, dtype, shape, gpu, how._replace(part=part))
-            if keep_own:
-                rows.rows.append((self._own_name(name), address, dtype, shape, gpu, own))
+        names = {name for name, array in arrays.items() if id(array) in buffers}
+        changed = rows.let_first_rank_save(begin, names, context.rank)
+        if not self._broadcasts_buffers():
+            rows.rows += [(self._own_name(row[0]), *row[1:5], own) for row in changed]
 
     def _own_name(self, name: str) -> str:
         return f"{self.name}/@own/{name.removeprefix(self.prefix)}"
@@ -160,8 +155,8 @@ class Optimizer(Tracked):
         targets = {}
         like = None
 
-        def supply(name: str, for_torch: bool) -> Any:
-            targets[name] = plan.stored.allocate(name, rank, for_torch, like)
+        def supply(name: str, tag: str) -> Any:
+            targets[name] = plan.stored.allocate(name, rank, tag, like)
             return targets[name]
 
         rest = {key: item for key, item in saved.items() if key != "state"}
@@ -179,7 +174,7 @@ class Optimizer(Tracked):
             # The state of a parameter that is gone or reshaped shows as only in the checkpoint.
             elif like is not None and (key not in stored or stored[key][2] == like.shape):
                 state["state"][numbers[key]] = _tree.join_item(key, item, prefix, supply)
-        plan.memory.add(targets, self.how)
+        plan.loads.append(plan.memory.fill(targets, self.how))
         plan.loads.append(lambda: self._load(state, list(parameters.values())))
 
     def _fit_groups(
@@ -210,6 +205,11 @@ class Optimizer(Tracked):
                 cast = loaded.get(key)
                 if torch.is_tensor(cast) and torch.is_tensor(tensor) and cast.dtype != tensor.dtype:
                     loaded[key] = tensor.to(cast.device)
+
+
+def class_for(name: str, value: object) -> type[Tracked] | None:
+    kinds = {torch.nn.Module: Module, torch.optim.Optimizer: Optimizer, torch.Generator: Generator}
+    return next((kind for base, kind in kinds.items() if isinstance(value, base)), None)
 
 
 def _group_name(index: int | None) -> str:

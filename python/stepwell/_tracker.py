@@ -4,25 +4,17 @@ import sys
 from collections.abc import Iterable
 
 from . import _core
+from ._boxes import Row
 from ._errors import InvalidError
-from ._memory import Row, Rows, collector_paused
-from ._objects import RESIZE_RULES, Context, GlobalGenerators, PerRank, Tracked, adopt
+from ._kinds import KINDS, adopt
+from ._memory import LIBRARIES, Rows, collector_paused
+from ._objects import Context, GlobalGenerators, PerRank, Tracked
 from ._overlap import Overlap
 from ._stored import OWN_NAMES, Plan, Stored
 
 GENERATORS = "@rng"
-_FRAMEWORKS = frozenset(
-    {
-        "torch",
-        "keras",
-        "tensorflow",
-        "jax",
-        "flax",
-        "transformers",
-        "lightning",
-        "pytorch_lightning",
-    }
-)
+_WITHOUT_A_ROW = {"tensorflow", "jax", "flax", "transformers", "lightning", "pytorch_lightning"}
+_FRAMEWORKS = {*LIBRARIES, *KINDS, *_WITHOUT_A_ROW} - {"builtins"}
 
 
 def check_name(name: str) -> None:
@@ -146,12 +138,9 @@ class Tracker:
         return plan.unwanted, plan.differences
 
     def _plan_per_rank(self, plan: Plan, tracked: Tracked, context: Context) -> None:
-        rule, saved_ranks = RESIZE_RULES[tracked.how.on_resize or 0], plan.stored.ranks
-        if saved_ranks == context.ranks or (rule == "keep_own" and context.rank < saved_ranks):
-            plan_object(plan, tracked, context.rank, context)
-        elif rule == "copy_first":
-            plan_object(plan, tracked, 0, context)
-        elif rule == "refuse":
-            tracked.describe(plan.memory, context)  # the library words the refusal
-        else:
+        rule, saved = tracked.how.on_resize or 0, plan.stored.ranks
+        source = _core.source_rank(tracked.name, rule, context.rank, context.ranks, saved)
+        if source is None:
             plan.unwanted += plan.stored.names_of(tracked.name)
+        else:
+            plan_object(plan, tracked, source, context)

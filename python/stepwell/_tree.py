@@ -13,16 +13,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ._errors import InvalidError, UnsupportedError
-from ._memory import is_array, is_torch
+from ._memory import LIBRARIES, TAGS, is_array
 
-# Gives the array of this name; the flag says whether it was PyTorch's.
-Supply: TypeAlias = Callable[[str, bool], Any]
+# Gives the array of this name and of the library with this tag.
+Supply: TypeAlias = Callable[[str, str], Any]
 
 MAX_DEPTH = 64
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
-
-_array_tags: dict[type, tuple[str]] = {}
 
 
 def split(state: Any, name: str, prefix: str) -> tuple[Any, dict[str, Any]]:
@@ -39,13 +37,11 @@ class _Splitter:
         kind = type(value)
         if kind in _SCALARS:
             return value
-        if kind not in _array_tags and is_array(value):
-            _array_tags[kind] = ("torch",) if is_torch(value) else ("numpy",)
-        if kind in _array_tags:
+        if tag := TAGS[kind]:
             if name in self.arrays:
                 raise InvalidError(f"two arrays would be saved as '{name}'; rename a key")
             self.arrays[name] = value
-            return _array_tags[kind]
+            return (tag,)
         if depth >= MAX_DEPTH:
             raise InvalidError(f"'{name:.80}' is nested more than {MAX_DEPTH} deep, or in a circle")
         if isinstance(value, Mapping):
@@ -67,16 +63,16 @@ class _Splitter:
         return [next(tag for tag, base in _COLLECTIONS.items() if isinstance(value, base)), *items]
 
     def _mapping(self, value: Mapping[Any, Any], prefix: str, depth: int) -> Any:
-        arrays, tags = self.arrays, _array_tags
+        arrays, tags = self.arrays, TAGS
         skeleton = {}
         named = True
         for key, item in value.items():
             named = named and type(key) is str
             name = f"{prefix}{key}"
             # A model may have 100,000 of these.
-            if (tag := tags.get(type(item))) and name not in arrays:
+            if (tag := tags[type(item)]) and name not in arrays:
                 arrays[name] = item
-                skeleton[key] = tag
+                skeleton[key] = (tag,)
             else:
                 skeleton[key] = self.walk(item, name, f"{name}.", depth)
         if named and type(value) is not Counter:
@@ -107,14 +103,21 @@ def _leaf(value: Any, name: str) -> Any:
     )
 
 
+def arrays_in(skeleton: Any, name: str, prefix: str) -> dict[str, str]:
+    """Their names, and their libraries' tags."""
+    tags: dict[str, str] = {}
+    join(skeleton, name, prefix, tags.__setitem__)
+    return tags
+
+
 def join(skeleton: Any, name: str, prefix: str, supply: Supply) -> Any:
     if isinstance(skeleton, dict):
         return {key: join_item(key, item, prefix, supply) for key, item in skeleton.items()}
     if not isinstance(skeleton, list | tuple):
         return skeleton
     tag = skeleton[0]
-    if tag in ("torch", "numpy"):
-        return supply(name, tag == "torch")
+    if tag in LIBRARIES:
+        return supply(name, tag)
     rest = skeleton[1:]
     if tag in _COLLECTIONS or tag == "deque":
         listed = rest[1:] if tag == "deque" else rest

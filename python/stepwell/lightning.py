@@ -11,9 +11,10 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from . import _core, _tree
+from . import _core
+from ._boxes import How
 from ._errors import Error, InvalidError, NotFoundError
-from ._memory import How, Rows
+from ._memory import Rows
 from ._objects import Context, Tracked
 from ._options import Location
 from ._reading import Reader
@@ -248,16 +249,8 @@ class _Part(Tracked):
         return self.value.get(self.name, {})
 
     def add_arrays(self, rows: Rows, arrays: dict[str, Any], context: Context) -> None:
-        rows.add_tied(arrays, self.how)
+        rows.add(arrays, self.how, tie=True)
 
     def plan(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
-        arrays: dict[str, Any] = {}
-
-        def supply(name: str, for_torch: bool) -> Any:
-            first = plan.stored.named(rank).get(name, (name,))[0]
-            if first not in arrays:
-                arrays[first] = plan.stored.allocate(first, rank, for_torch)
-            return arrays[first]
-
-        self.value[self.name] = _tree.join(saved, self.name, self.prefix, supply)
-        plan.memory.add(arrays, self.how)
+        state = plan.stored.anew(plan.memory, saved, self.name, rank, self.how)
+        plan.loads.append(lambda: self.value.update({self.name: state()}))

@@ -17,7 +17,7 @@ from ._batches import Batches, Indices, cut
 from ._errors import InvalidError
 from ._options import whole
 from ._run import Run
-from ._torch_memory import is_sharded
+from ._torch_arrays import is_sharded
 
 __all__ = ["Lane", "Lanes", "init_process_group", "protect_worker"]
 

@@ -62,6 +62,7 @@ def circle():
     [
         ({"every": 0}, {}, "every must be a whole number of 1 or more"),
         ({"every": "soon"}, {}, "every: "),
+        ({"every": "0 epochs"}, {}, "every must be above 0"),
         ({"every": "2 epochs"}, {"model": np.ones(1)}, "track one stepwell.Batches"),
         ({"keep": 3}, {}, "stepwell.Keep"),
         ({"max_time": -1}, {}, "max_time must be a time"),

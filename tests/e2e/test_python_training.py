@@ -43,6 +43,19 @@ def test_rolling_back_and_starting_from_another_run(location, tmp_path):
     assert model["w"][0] == 2
 
 
+@pytest.mark.parametrize(
+    ("every", "saved"),
+    [("0.5 epoch", [3, 6, 9]), ("epoch", [6, 9]), (" 4 Steps", [4, 8, 9]), ("1 h", [9])],
+)
+def test_intervals_are_written_as_for_the_command(location, every, saved):
+    model = np.zeros(1)
+    with sw.Run(location, every=every) as run:
+        run.track(model=model, data=sw.Batches(12, 2))
+        for _ in run.steps(9):
+            model += 1
+    assert [checkpoint.step for checkpoint in sw.open(location).checkpoints()] == saved
+
+
 def test_the_run_remembers_its_config(location):
     @dataclasses.dataclass
     class Config:

@@ -3,8 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
-#include <cmath>
 #include <cstdlib>
 
 #include "base/text.h"
@@ -19,55 +17,6 @@ using Kind = YamlNode::Kind;
 // In lower case and without spaces around it; empty for all but a scalar.
 std::string word_of(const YamlNode& node) { return to_lower(trimmed(node.text)); }
 
-template <typename Number>
-std::optional<Number> parse_number(std::string text) {
-  std::erase(text, '_');
-  if (text.starts_with('+')) text.erase(0, 1);
-  Number number{};
-  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (failure != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return std::isfinite(number) ? std::optional(number) : std::nullopt;
-}
-
-// Also takes 1e4 and 10.0.
-std::optional<std::int64_t> parse_whole(const std::string& text) {
-  if (const auto exact = parse_number<std::int64_t>(text)) return exact;
-  const std::optional<double> number = parse_number<double>(text);
-  if (!number || std::abs(*number) > 0x1p53 || *number != std::floor(*number)) return std::nullopt;
-  return static_cast<std::int64_t>(*number);
-}
-
-// Takes `unit` or its plural off the end of `word`.
-bool take_unit(std::string& word, const std::string& unit) {
-  if (!word.ends_with(unit) && !word.ends_with(unit + 's')) return false;
-  word.erase(word.rfind(unit));
-  word.erase(word.find_last_not_of(' ') + 1);
-  if (word.empty()) word = "1";
-  return true;
-}
-
-std::optional<Duration> parse_time(std::string word) try {
-  std::erase(word, '_');
-  return parse_duration(word);
-} catch (const Error&) {
-  return std::nullopt;
-}
-
-std::optional<Length> parse_length(std::string word) {
-  if (take_unit(word, "epoch")) {
-    const std::optional<double> epochs = parse_number<double>(word);
-    if (!epochs || *epochs < 0 || *epochs > 1e9) return std::nullopt;
-    return Length{.epochs = *epochs};
-  }
-  if (take_unit(word, "step") || parse_number<double>(word)) {
-    const std::optional<std::int64_t> steps = parse_whole(word);
-    if (!steps || *steps < 0 || *steps > kMaxSteps) return std::nullopt;
-    return Length{.steps = *steps};
-  }
-  const std::optional<Duration> time = parse_time(word);
-  return time ? std::optional(Length{.time = *time}) : std::nullopt;
-}
-
 std::string exact_text(Duration time) {
   return fmt::format("{} s", std::chrono::duration<double>(time).count());
 }
@@ -81,11 +30,6 @@ std::string home_of(const std::string& user) {
 }
 
 }  // namespace
-
-std::int64_t Length::in_steps(std::int64_t steps_per_epoch) const {
-  if (epochs == 0) return steps;
-  return std::max<std::int64_t>(1, std::llround(epochs * static_cast<double>(steps_per_epoch)));
-}
 
 Error Fields::wrong(const std::string& key, const YamlNode& value, std::string_view need) const {
   std::string found = fmt::format("'{:.80}'", value.text);
@@ -110,7 +54,7 @@ std::string Fields::to_text(const std::string& key, const YamlNode& node) const 
 }
 
 double Fields::to_number(const std::string& key, const YamlNode& node, Range range) const {
-  const std::optional<double> number = parse_number<double>(word_of(node));
+  const std::optional<double> number = parse_real(word_of(node));
   if (!number || !range.contains(*number)) throw wrong(key, node, range.words);
   return *number;
 }

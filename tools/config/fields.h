@@ -14,21 +14,10 @@
 #include <string_view>
 #include <vector>
 
+#include "base/quantities.h"
 #include "tools/config/yaml.h"
 
 namespace stepwell::config {
-
-inline constexpr std::int64_t kMaxSteps = 1'000'000'000'000'000;
-
-// A stretch of training. At most one member is set.
-struct Length {
-  std::int64_t steps = 0;
-  double epochs = 0;
-  Duration time{0};
-
-  // Epochs become one step at least; a time becomes 0.
-  [[nodiscard]] std::int64_t in_steps(std::int64_t steps_per_epoch) const;
-};
 
 // What a number may be.
 struct Range {

@@ -7,28 +7,6 @@
 namespace stepwell {
 namespace {
 
-constexpr std::size_t kDifferencesShown = 30;
-
-// Whose stored value a rank gets; nothing if it keeps its own.
-std::optional<int> source_rank(const TensorSpec& spec, const LoadRequest& request,
-                               int saved_ranks) {
-  if (saved_ranks == request.ranks) return request.rank;
-  switch (spec.per_rank->on_resize) {
-    case OnResize::kReset:
-      return std::nullopt;
-    case OnResize::kCopyFirst:
-      return 0;
-    case OnResize::kKeepOwn:
-      return request.rank < saved_ranks ? std::optional(request.rank) : std::nullopt;
-    case OnResize::kRefuse:
-      break;
-  }
-  throw make_error(ErrorCode::kMismatch,
-                   "'{}' was saved by each of {} ranks, and may not be resized; resume with {} "
-                   "ranks instead of {}, or track it with another rule",
-                   spec.name, saved_ranks, saved_ranks, request.ranks);
-}
-
 Restoring ask_caller(CheckpointReader& reader, const TrackedState& state,
                      const LoadRequest& request) {
   if (!request.before) return {};
@@ -43,6 +21,36 @@ Restoring ask_caller(CheckpointReader& reader, const TrackedState& state,
 
 }  // namespace
 
+std::optional<int> source_rank(std::string_view name, OnResize rule, int rank, int ranks,
+                               int saved_ranks) {
+  if (saved_ranks == ranks || (rule == OnResize::kKeepOwn && rank < saved_ranks)) return rank;
+  if (rule == OnResize::kCopyFirst) return 0;
+  if (rule != OnResize::kRefuse) return std::nullopt;
+  throw make_error(ErrorCode::kMismatch,
+                   "'{}' was saved by each of {} ranks, and may not be resized; resume with {} "
+                   "ranks instead of {}, or track it with another rule",
+                   name, saved_ranks, saved_ranks, ranks);
+}
+
+bool Fit::takes(const TensorSpec& spec, const TensorSpec* stored) {
+  if (stored == nullptr) {
+    differences.push_back(fmt::format("'{}' is not in the checkpoint", spec.name));
+    return false;
+  }
+  accounted_for.insert(stored->name);
+  if (stored->dtype == spec.dtype && stored->shape == spec.shape) return true;
+  differences.push_back(fmt::format("'{}' is {} here and {} in the checkpoint", spec.name,
+                                    type_and_shape(spec), type_and_shape(*stored)));
+  return false;
+}
+
+void Fit::expect(const std::string& stored) {
+  if (!accounted_for.insert(stored).second) return;
+  differences.push_back(fmt::format("'{}' is only in the checkpoint", stored));
+}
+
+std::string Fit::listed() const { return join(differences, "\n  ", 30); }
+
 std::vector<std::string> load_state(CheckpointReader& reader, SharedRestore& restore,
                                     const TrackedState& state, const LoadRequest& request) {
   const Manifest& manifest = reader.manifest();
@@ -51,41 +59,30 @@ std::vector<std::string> load_state(CheckpointReader& reader, SharedRestore& res
   };
   std::vector<TensorTarget> targets;
   Restoring answer = ask_caller(reader, state, request);
-  std::vector<std::string> differences;
-  std::set<std::string_view> accounted_for(answer.unwanted.begin(), answer.unwanted.end());
+  Fit fit{.accounted_for = {answer.unwanted.begin(), answer.unwanted.end()}};
   for (const Tracked* tensor : state.all()) {
     const TensorSpec& spec = tensor->spec;
     if (!wanted(spec)) continue;
-    accounted_for.insert(spec.name);
+    fit.accounted_for.insert(spec.name);
     std::optional<int> rank;
     if (spec.per_rank) {
-      rank = source_rank(spec, request, manifest.ranks);
+      rank = source_rank(spec.name, spec.per_rank->on_resize, request.rank, request.ranks,
+                         manifest.ranks);
       if (!rank) continue;
     }
-    const TensorSpec* stored = reader.find(spec.name, rank);
-    if (stored == nullptr) {
-      differences.push_back(fmt::format("'{}' is not in the checkpoint", spec.name));
-      continue;
-    }
-    accounted_for.insert(stored->name);
-    if (stored->dtype == spec.dtype && stored->shape == spec.shape) {
+    if (fit.takes(spec, reader.find(spec.name, rank))) {
       targets.push_back({spec.name, tensor->view, tensor->start.value_or(Shape{}), rank});
-    } else {
-      differences.push_back(fmt::format("'{}' is {} here and {} in the checkpoint", spec.name,
-                                        type_and_shape(spec), type_and_shape(*stored)));
     }
   }
   for (const TensorEntry& stored : manifest.tensors) {
-    if (wanted(stored.spec) && accounted_for.insert(stored.spec.name).second) {
-      differences.push_back(fmt::format("'{}' is only in the checkpoint", stored.spec.name));
-    }
+    if (wanted(stored.spec)) fit.expect(stored.spec.name);
   }
-  differences.insert(differences.end(), answer.differences.begin(), answer.differences.end());
-  if (!differences.empty() && !request.allow_change) {
+  std::ranges::copy(answer.differences, std::back_inserter(fit.differences));
+  if (!fit.differences.empty() && !request.allow_change) {
     throw make_error(ErrorCode::kMismatch,
                      "checkpoint {} does not fit this job:\n  {}\nUse another run location, or "
                      "--allow-change to load what does fit.",
-                     manifest.id.str(), join(differences, "\n  ", kDifferencesShown));
+                     manifest.id.str(), fit.listed());
   }
 
   restore.read(reader, targets, state.stream());
@@ -96,7 +93,7 @@ std::vector<std::string> load_state(CheckpointReader& reader, SharedRestore& res
       reader.verify_file(file);
     }
   }
-  return differences;
+  return fit.differences;
 }
 
 }  // namespace stepwell

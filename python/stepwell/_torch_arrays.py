@@ -1,13 +1,13 @@
-"""The part of _memory that needs PyTorch."""
+"""PyTorch as an array library."""
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ._memory import DTYPES, How, Rows, Shape, unsupported
+from ._boxes import DTYPES, Arrays, Boxes, How, Shape, unsupported
 
 _STORED = {getattr(torch, name): stored for name, stored in DTYPES.items() if hasattr(torch, name)}
 _DTYPES = {stored: dtype for dtype, stored in _STORED.items()}
@@ -21,7 +21,15 @@ def is_sharded(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def allocate(dtype: str, shape: Shape, like: Any) -> torch.Tensor:
+def owns(kind: type) -> bool:
+    return issubclass(kind, torch.Tensor)
+
+
+def is_writable(tensor: torch.Tensor) -> bool:
+    return True
+
+
+def allocate(name: str, dtype: str, shape: Shape, like: Any) -> torch.Tensor:
     if not isinstance(like, torch.Tensor):
         return torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
     if like.shape == shape:
@@ -29,10 +37,21 @@ def allocate(dtype: str, shape: Shape, like: Any) -> torch.Tensor:
     return torch.empty(shape, dtype=_DTYPES[dtype], device=like.device if shape else "cpu")
 
 
-def add_tensors(rows: Rows, arrays: Mapping[str, Any], how: How) -> dict[str, Any]:
-    """Adds PyTorch's among `arrays`, and returns the rest."""
-    rest = {}
-    append, strided = rows.rows.append, torch.strided
+def fill(boxes: Boxes, arrays: Arrays, how: How) -> Callable[[], Arrays]:
+    copies = describe(boxes, arrays, how)
+
+    def filled() -> Arrays:
+        for dense, tensor in copies:
+            _copy(dense, tensor)
+        return arrays
+
+    return filled
+
+
+def describe(boxes: Boxes, arrays: Arrays, how: How) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Returns the copies that it had to make, each with its original."""
+    copies: list[Any] = []
+    append, strided = boxes.rows.append, torch.strided
     gpu = -1
     for name, tensor in arrays.items():
         if (
@@ -44,16 +63,14 @@ def add_tensors(rows: Rows, arrays: Mapping[str, Any], how: How) -> dict[str, An
         ):
             where = -1 if on_cpu else (gpu := tensor.get_device())
             append((name, tensor.data_ptr(), stored, tensor.shape, where, how))
-        elif isinstance(tensor, torch.Tensor):
-            _add_any(rows, name, tensor, how)
         else:
-            rest[name] = tensor
+            _add_any(boxes, name, tensor, how, copies)
     if gpu >= 0:
-        rows.stream = torch.cuda.current_stream(gpu).cuda_stream
-    return rest
+        boxes.stream = torch.cuda.current_stream(gpu).cuda_stream
+    return copies
 
 
-def _add_any(rows: Rows, name: str, tensor: torch.Tensor, how: How) -> None:
+def _add_any(boxes: Boxes, name: str, tensor: torch.Tensor, how: How, copies: list[Any]) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         raise unsupported(name, "a lazy module's parameter before its first forward pass")
     tensor = tensor.detach()
@@ -68,13 +85,13 @@ def _add_any(rows: Rows, name: str, tensor: torch.Tensor, how: How) -> None:
         raise unsupported(name, f"a tensor of {tensor.dtype}")
 
     dense = (tensor if tensor.is_cuda else tensor.cpu()).resolve_conj().resolve_neg().contiguous()
-    if dense is not tensor:
-        rows.copy_backs.append(lambda: _copy(dense, tensor))
     if dense.is_cuda:
-        rows.stream = torch.cuda.current_stream(dense.device).cuda_stream
-    rows.held.append(dense)
+        boxes.stream = torch.cuda.current_stream(dense.device).cuda_stream
+    boxes.held.append(dense)
     gpu = dense.device.index if dense.is_cuda else -1
-    rows.rows.append((name, dense.data_ptr(), _STORED[dense.dtype], dense.shape, gpu, how))
+    boxes.rows.append((name, dense.data_ptr(), _STORED[dense.dtype], dense.shape, gpu, how))
+    if dense is not tensor:
+        copies.append((dense, tensor))
 
 
 def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
