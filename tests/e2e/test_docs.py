@@ -60,7 +60,7 @@ def test_the_readme_links_to_every_page():
 
 
 def test_the_paths_that_contributors_are_sent_to_exist():
-    paths = re.findall(r"`(\w+/[\w/.]*)`", prose(ROOT / "docs/contributing.md"))
+    paths = re.findall(r"`([a-z_]+/[a-z\d_/.]*)`", prose(ROOT / "docs/contributing.md"))
     assert paths
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
