@@ -12,7 +12,7 @@
 #include "cli/inspect/render.h"
 #include "cli/output.h"
 #include "models/invalid.h"
-#include "tools/sweep/params.h"
+#include "tools/sweep/space.h"
 #include "tools/trials/record.h"
 
 namespace stepwell::cli {
@@ -104,7 +104,6 @@ int best(const Arguments& arguments) {
 }  // namespace
 
 Command best_command() {
-  using Kind = Parameter::Kind;
   return {
       .name = "best",
       .summary = "Rank the runs under a root, and name the best checkpoint",

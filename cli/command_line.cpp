@@ -14,8 +14,6 @@
 namespace stepwell::cli {
 namespace {
 
-using Kind = Parameter::Kind;
-
 bool is_positional(const Parameter& parameter) {
   return parameter.kind == Kind::kPositional || parameter.kind == Kind::kPositionals;
 }

@@ -14,13 +14,10 @@ std::vector<Command> all_commands() {
 }
 
 Parameter run_parameter() {
-  return {Parameter::Kind::kPositional, "RUN",
-          "A folder, s3://bucket/prefix or gs://bucket/prefix"};
+  return {Kind::kPositional, "RUN", "A folder, s3://bucket/prefix or gs://bucket/prefix"};
 }
 
-Parameter json_parameter() {
-  return {Parameter::Kind::kFlag, "--json", "Print JSON, for programs"};
-}
+Parameter json_parameter() { return {Kind::kFlag, "--json", "Print JSON, for programs"}; }
 
 std::string Arguments::text(const std::string& name, const std::string& fallback) const {
   const std::vector<std::string> values = all(name);

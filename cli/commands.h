@@ -26,6 +26,8 @@ struct Parameter {
   std::string value_name{};  // what help calls an option's value
 };
 
+using Kind = Parameter::Kind;
+
 // What the user typed, by Parameter::name. A bad value throws kInvalid and names its option.
 struct Arguments {
   std::map<std::string, std::vector<std::string>> given;

@@ -114,7 +114,6 @@ int cp(const Arguments& arguments) {
 }  // namespace
 
 Command cp_command() {
-  using Kind = Parameter::Kind;
   return {
       .name = "cp",
       .summary = "Copy a run, even a live one, to any other store",

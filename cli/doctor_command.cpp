@@ -132,7 +132,6 @@ int doctor(const Arguments& arguments) {
 }  // namespace
 
 Command doctor_command() {
-  using Kind = Parameter::Kind;
   return {.name = "doctor",
           .summary = "Test whether a store is safe for a run, and how fast it is",
           .description =

@@ -217,7 +217,6 @@ int eval(const Arguments& arguments) {
 }  // namespace
 
 Command eval_command() {
-  using Kind = Parameter::Kind;
   return {
       .name = "eval",
       .summary = "Score checkpoints of the built-in model",

@@ -81,7 +81,6 @@ int launch_job(Arguments arguments) {
 }  // namespace
 
 Command launch_command() {
-  using Kind = Parameter::Kind;
   return {
       .name = "launch",
       .summary = "Run a job under mpirun or srun, and restart it when it fails",

@@ -1,11 +1,10 @@
 #include <fcntl.h>
-#include <stepwell/error.h>
 #include <stepwell/text.h>
 #include <unistd.h>
 
 #include <csignal>
-#include <new>
 
+#include "base/error.h"
 #include "base/logger.h"
 #include "cli/command_line.h"
 #include "cli/output.h"
@@ -29,10 +28,6 @@ void survive_failed_writes() {
   sigaction(SIGXFSZ, &action, nullptr);
 }
 
-void say_error(std::string_view message) {
-  stepwell::write_fully(STDERR_FILENO, "error: " + stepwell::printable(message) + "\n");
-}
-
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -42,13 +37,10 @@ int main(int argc, char** argv) {
     return stepwell::cli::run_command_line(stepwell::cli::all_commands(), {argv + 1, argv + argc});
   } catch (const stepwell::cli::OutputClosed&) {
     return 128 + SIGPIPE;
-  } catch (const stepwell::Error& error) {
-    if (!error.logged()) say_error(error.what());
+  } catch (...) {
+    const stepwell::Error error = stepwell::current_error();
+    const std::string line = "error: " + stepwell::printable(error.what()) + "\n";
+    if (!error.logged()) stepwell::write_fully(STDERR_FILENO, line);
     return stepwell::exit_status(error.code());
-  } catch (const std::bad_alloc&) {
-    say_error("out of memory");
-  } catch (const std::exception& error) {
-    say_error(error.what());
   }
-  return 1;
 }

@@ -42,7 +42,6 @@ int make_report(const Arguments& arguments) {
 }  // namespace
 
 Command report_command() {
-  using Kind = Parameter::Kind;
   return {.name = "report",
           .summary = "Draw a run, or a folder of runs, as one HTML page",
           .description =

@@ -60,7 +60,6 @@ int run_sweep(const Arguments& arguments) {
 }  // namespace
 
 Command sweep_command() {
-  using Kind = Parameter::Kind;
   return {
       .name = "sweep",
       .summary = "Run many trials, each as its own run under one root",

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "base/error.h"
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "cli/progress.h"
@@ -18,12 +19,10 @@ namespace {
 using Clock = Progress::Clock;
 
 // Call it in a catch block.
-Error caught_error() try { throw; } catch (const Error& error) {
-  return error;
-} catch (const std::bad_alloc&) {
+Error caught_error() try { throw; } catch (const std::bad_alloc&) {
   return {ErrorCode::kFailed, "out of memory; make model.hidden or train.batch smaller"};
-} catch (const std::exception& error) {
-  return {ErrorCode::kFailed, error.what()};
+} catch (...) {
+  return current_error();
 }
 
 std::vector<int> default_stop_signals() { return {SIGUSR1, SIGTERM, SIGINT}; }
@@ -286,7 +285,6 @@ int train(const Arguments& arguments) {
 }  // namespace
 
 Command train_command() {
-  using Kind = Parameter::Kind;
   return {
       .name = "train",
       .summary = "Train or resume the built-in model",

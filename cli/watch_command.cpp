@@ -176,7 +176,6 @@ class Watch {
 }  // namespace
 
 Command watch_command() {
-  using Kind = Parameter::Kind;
   return {
       .name = "watch",
       .summary = "Run a command on each checkpoint as it is published",

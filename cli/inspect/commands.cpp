@@ -10,8 +10,6 @@
 namespace stepwell::cli {
 namespace {
 
-using Kind = Parameter::Kind;
-
 template <typename... Result>
 void print(const Arguments& arguments, const Result&... result) {
   print_result(arguments.has("--json") ? to_json(result...) : to_text(result...));

@@ -77,7 +77,20 @@ void merge_into(SweepPoint& point, SweepPoint more) {
   throw invalid("sweep sets {} in two places; keep one of them", more.begin()->first);
 }
 
+Json typed_param(const std::string& text) try {
+  const Json value = parse_json(text, ErrorCode::kInvalid, "a parameter");
+  return value.is_string() ? Json(text) : value;
+} catch (const Error&) {
+  return text;
+}
+
 }  // namespace
+
+std::string params_to_json(const Settings& params) {
+  Json object = Json::object();
+  for (const auto& [key, text] : params) object[key] = typed_param(text);
+  return ascii_json(object);
+}
 
 std::string as_param(const std::string& text) {
   if (text == "True" || text == "TRUE" || text == "False" || text == "FALSE") return to_lower(text);

@@ -23,6 +23,9 @@ struct SweptValue {
 // Spells YAML's `False` and `.5` as JSON does, so that no program takes them for text.
 [[nodiscard]] std::string as_param(const std::string& text);
 
+// A JSON object, in which values that are spelled as JSON numbers, lists or booleans are those.
+[[nodiscard]] std::string params_to_json(const Settings& params);
+
 // One trial's values, by dotted key.
 using SweepPoint = std::map<std::string, SweptValue>;
 

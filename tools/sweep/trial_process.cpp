@@ -5,7 +5,7 @@
 
 #include "base/machine.h"
 #include "base/words.h"
-#include "tools/sweep/params.h"
+#include "tools/sweep/space.h"
 
 namespace stepwell::sweep {
 namespace {
