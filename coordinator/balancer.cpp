@@ -1,11 +1,10 @@
 #include "coordinator/balancer.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <limits>
 #include <queue>
 
+#include "base/error.h"
 #include "base/text.h"
 
 namespace stepwell {
@@ -62,6 +61,7 @@ std::optional<Balancer::Move> Balancer::review(const Roster& roster, Instant now
   reviews_in_favour_ = split ? reviews_in_favour_ + 1 : 0;
   if (reviews_in_favour_ < kReviewsBeforeMoving) return std::nullopt;
   reviews_in_favour_ = 0;
+  STEPWELL_CHECK(split->size() == even_.size() && split->back() == even_.back());
   Move move{*split, describe(roster, *split)};
   current_ = std::move(*split);
   return move;

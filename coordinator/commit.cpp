@@ -1,6 +1,6 @@
 #include "coordinator/commit.h"
 
-#include <fmt/core.h>
+#include "base/error.h"
 
 namespace stepwell {
 namespace {
@@ -150,6 +150,8 @@ void Commit::elect_or_abandon(Instant now) {
         fmt::format("{} replaces the writer of step {}: {}",
                     context_.members.roster().name(*writer), id_.step, result_.problem->message)});
   }
+  // A writer gets the shards of every rank, or nothing.
+  STEPWELL_CHECK(reported_count_ == reports_.size() && (!result_.problem || !writers_.empty()));
   phase_ = Phase::kPublishing;
   deadline_ = now + context_.timeouts.writer;
   writers_.push_back(*writer);
@@ -157,6 +159,7 @@ void Commit::elect_or_abandon(Instant now) {
 }
 
 void Commit::abandon(Instant now) {
+  STEPWELL_CHECK(result_.problem && phase_ < Phase::kAbandoning);
   phase_ = Phase::kAbandoning;
   deadline_ = now + context_.timeouts.writer;
   context_.out.emplace_back(action::Abandon{number_, id_, result_.problem->message});

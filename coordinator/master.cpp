@@ -1,6 +1,6 @@
 #include "coordinator/master.h"
 
-#include <fmt/core.h>
+#include "base/error.h"
 
 namespace stepwell {
 
@@ -39,6 +39,7 @@ void Master::receive(int rank, ToMaster message, Instant now) {
 
 void Master::begin_training(TrainingSetup setup, Instant now) {
   now_ = awake_.at(now);
+  STEPWELL_CHECK(!saves_);
   saves_ =
       std::make_unique<Saves>(Saves::Setup{options_.checkpoint, options_.timeouts,
                                            Election(std::move(setup.writers), setup.writer_turn),
@@ -150,6 +151,7 @@ void Master::want_stop(const std::string& reason) {
 }
 
 void Master::decide() {
+  STEPWELL_CHECK(saves_ && stop_ != Stop::kAgreed);
   // Decisions take effect in the order made.
   decided_step_ = std::max(decided_step_, ballot_->step);
   to_rank::Decision decision{.step = decided_step_};

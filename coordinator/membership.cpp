@@ -1,9 +1,8 @@
 #include "coordinator/membership.h"
 
-#include <fmt/core.h>
-
 #include <map>
 
+#include "base/error.h"
 #include "base/text.h"
 
 namespace stepwell {
@@ -35,6 +34,7 @@ bool Membership::healthy(int rank, Instant now) const {
 }
 
 void Membership::joined(int rank, std::string host, Instant now) {
+  STEPWELL_CHECK(!member(rank).joined);
   roster_.hosts[static_cast<std::size_t>(rank)] = std::move(host);
   members_[static_cast<std::size_t>(rank)] = {.joined = true, .heard_at = now, .changed_at = now};
 }

@@ -1,6 +1,6 @@
 #include "coordinator/saves.h"
 
-#include <fmt/core.h>
+#include "base/error.h"
 
 namespace stepwell {
 namespace {
@@ -71,6 +71,7 @@ void Saves::tick(Instant now) {
 bool Saves::due(Instant now) const { return !commit_ && due_at_ && now >= *due_at_; }
 
 std::int64_t Saves::schedule() {
+  STEPWELL_CHECK(!commit_);
   due_at_.reset();
   return last_number_ + 1;
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/error.h"
 #include "coordinator/messages.h"
 
 namespace stepwell {
@@ -18,11 +19,14 @@ class StepGate {
     constexpr Duration kRoundTrip = std::chrono::milliseconds(20);
     constexpr std::int64_t kMaxLead = 64;
     const std::int64_t lead = recent_step > Duration::zero() ? kRoundTrip / recent_step : 0;
+    STEPWELL_CHECK(!promised_);  // the master holds one ballot at a time
     if (!closed_) promised_ = step + 1 + std::min(lead, kMaxLead);
     return {promised_};
   }
 
   void decided(to_rank::Decision decision) {
+    // Or this rank may have passed the step already.
+    STEPWELL_CHECK(promised_ ? decision.step >= *promised_ : closed_);
     promised_.reset();
     decisions_.push_back(std::move(decision));
   }
@@ -34,6 +38,7 @@ class StepGate {
 
   // The decisions that fall due at `step`, in the order made.
   [[nodiscard]] std::vector<to_rank::Decision> pass(std::int64_t step) {
+    STEPWELL_CHECK(!closed_ && !must_wait(step));
     std::vector<to_rank::Decision> due;
     for (const to_rank::Decision& decision : decisions_) {
       if (decision.step <= step) due.push_back(decision);

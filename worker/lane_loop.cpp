@@ -60,7 +60,7 @@ std::optional<Lane> LaneLoop::next_lane() {
     lanes_ = 0;
   }
   std::optional<Lane> lane = sum_->next_lane();
-  link_.mailbox().with([](auto& contents) { ++contents.progress.changes; });
+  link_.mailbox().with([](Rank& rank) { ++rank.progress.changes; });
   if (lane) {
     ++lanes_;
     if (lane->data == nullptr) lane->data = lane->gradient.data();
@@ -76,8 +76,8 @@ void LaneLoop::ready(std::size_t from) {
   without_blame(link_, "the gradient sum", [&] { sum_->ready(from); });
 }
 
-const std::vector<Slice>* LaneLoop::own_slices() const {
-  return sliced_ != nullptr ? &sliced_->own_slices() : nullptr;
+std::optional<std::vector<Slice>> LaneLoop::own_slices() const {
+  return sliced_ != nullptr ? std::optional(sliced_->own_slices()) : std::nullopt;
 }
 
 std::span<const float> LaneLoop::reduce() {
@@ -120,8 +120,8 @@ std::span<const float> LaneLoop::reduce_and_update(std::span<float> weights,
 void LaneLoop::end_step() {
   phase_ = Phase::kBetweenSteps;
   const Duration sum_time = link_.env().clock->now() - phase_began_;
-  link_.mailbox().with([&](Mailbox::Contents& contents) {
-    Pace& pace = contents.pace;
+  link_.mailbox().with([&](Rank& rank) {
+    Pace& pace = rank.pace;
     ++pace.steps;
     pace.lanes += lanes_;
     pace.lane_time += lane_time_;

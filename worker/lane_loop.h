@@ -22,8 +22,8 @@ class LaneLoop {
 
   void abandon() noexcept { sum_->abandon(); }
 
-  // The slices that this rank updates. Null if every rank updates everything.
-  [[nodiscard]] const std::vector<Slice>* own_slices() const;
+  // The slices that this rank updates. Nothing if every rank updates everything.
+  [[nodiscard]] std::optional<std::vector<Slice>> own_slices() const;
 
   // Once `lanes_done`.
   [[nodiscard]] std::span<const float> reduce();

@@ -70,13 +70,14 @@ std::uint64_t TrackedState::bytes() const {
   return total;
 }
 
-void TrackedState::keep_only(std::vector<Slice> slices) {
+void TrackedState::keep_only(std::optional<std::vector<Slice>> slices) {
   slices_ = std::move(slices);
   for (auto& [name, tensor] : tensors_) find_own_ranges(tensor);
   ++changes_;
 }
 
 void TrackedState::find_own_ranges(Tracked& tensor) const {
+  tensor.own_ranges.reset();
   if (!slices_ || !tensor.sliced_from || tensor.bytes.empty()) return;
   const std::size_t first = *tensor.sliced_from;
   const std::size_t last = first + static_cast<std::size_t>(element_count(tensor.spec.shape));

@@ -36,8 +36,9 @@ class TrackedState {
 
   void clear();
 
-  // From now on, this rank keeps up only these slices of the tensors that are `sliced_from`.
-  void keep_only(std::vector<Slice> slices);
+  // From now on, this rank keeps up only these slices of the tensors that are `sliced_from`; with
+  // nothing, all of them.
+  void keep_only(std::optional<std::vector<Slice>> slices);
 
   [[nodiscard]] std::uint64_t bytes() const;
 

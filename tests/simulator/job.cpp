@@ -109,18 +109,18 @@ void Job::open_run() {
     on_master([this, error] { master_->fail({error.code(), error.what()}, now()); });
   });
   start.plan(log.state());
-  Rank::Destination destination{log.state().run_id, claim.owner};
+  stepwell::Rank::Start settled{claim.owner};
   while (const StartingPoint::Candidate* candidate = start.candidate()) {
     const std::string damage = load(candidate->id, candidate->manifest_hash);
     if (!damage.empty()) {
       start.reject(log, claim.owner, damage);
       continue;
     }
-    destination.resumed_step = candidate->id.step;
+    settled.resumed_step = candidate->id.step;
     start.accept(log, claim.owner);
     break;
   }
-  for (const auto& each : ranks_) each->connect(destination);
+  for (const auto& each : ranks_) each->connect(log.state().run_id, settled);
   on_master([this, turn = log.state().published_count] {
     std::vector<int> writers(ranks_.size());
     std::iota(writers.begin(), writers.end(), 0);

@@ -1,7 +1,6 @@
 #include "tests/simulator/rank.h"
 
 #include "base/error.h"
-#include "base/overloaded.h"
 #include "storage/run/checkpoint/seal.h"
 #include "storage/run/ownership/settle.h"
 #include "tests/simulator/faulty_store.h"
@@ -10,7 +9,6 @@
 namespace stepwell::sim {
 namespace {
 
-constexpr int kLastSaveAttempts = 3;
 constexpr int kMostSilentBeats = 8;
 
 }  // namespace
@@ -23,6 +21,8 @@ Rank::Rank(World& world, Job& job, Process& process, int number, int ranks)
       env_(world.env_for(process)),
       store_(open_faulty_store(world, process)),
       shard_(number, ranks) {
+  // Only silence is the simulator's concern, and a waiting rank is blamed for nothing else.
+  protocol_.progress.activity = Progress::Activity::kWaiting;
   world.spawn(process, [this] { main(); });
 }
 
@@ -32,61 +32,60 @@ void Rank::main() {
   beat();
   try {
     if (number_ == 0) job_.open_run();
-    world_.scheduler.await([&] { return started_; });
+    world_.scheduler.await([&] { return protocol_.take_round_answer().has_value(); });
     train();
   } catch (const Error& error) {
     job_.send(number_, to_master::Failure{{error.code(), error.what()}});
   }
 }
 
+void Rank::connect(const std::string& run_id, const stepwell::Rank::Start& start) {
+  run_id_ = run_id;
+  protocol_.begin_training(start, job_.options().checkpoint.every_steps);
+}
+
 void Rank::train() {
-  published_step_ = destination_.resumed_step;
-  step_ = published_step_.value_or(0);
-  while (step_ < job_.options().steps && !stopping_) {
+  const std::int64_t& step = protocol_.progress.step;
+  while (step < job_.options().steps && !protocol_.stopping()) {
     world_.scheduler.sleep(world_.random.up_to(world_.units(3)));
-    job_.meet(number_, step_ + 1);
-    arrive(step_ + 1);
+    job_.meet(number_, step + 1);
+    arrive(step + 1);
   }
-  gate_.close();
-  for (int attempt = 1; save(), settle(), published_step_ != step_; ++attempt) {
-    if (attempt == kLastSaveAttempts) throw Error(ErrorCode::kFailed, "the last save failed");
+  protocol_.leave_loop();
+  for (save(); !settle(); save()) {
+    if (const auto problem = protocol_.last_save_failed())
+      throw Error(problem->code, problem->message);
     world_.scheduler.sleep(job_.options().checkpoint.retry_after);
   }
-  if (number_ == 0) job_.finish(step_ >= job_.options().steps, step_);
+  if (number_ == 0) job_.finish(step >= job_.options().steps, step);
 }
 
 void Rank::arrive(std::int64_t step) {
-  world_.scheduler.await([&] { return !gate_.must_wait(step); });
-  step_ = step;
-  const std::int64_t every = job_.options().checkpoint.every_steps;
-  bool save_now = every > 0 && step % every == 0;
-  for (const to_rank::Decision& decision : gate_.pass(step)) {
-    if (!decision.stop && !decision.save_number) continue;
-    job_.acted(++decisions_, step);
-    stopping_ = stopping_ || decision.stop;
-    save_now = save_now || decision.save_number == save_number_ + 1;
+  const std::chrono::milliseconds took(world_.random.pick({100, 100, 20, 10}));
+  std::optional<stepwell::Rank::Arrival> arrival;
+  world_.scheduler.await([&] { return arrival || (arrival = protocol_.arrive(step, took)); });
+  for (const to_rank::Decision& decision : arrival->decisions) {
+    if (decision.stop || decision.save_number) job_.acted(++decisions_, step);
   }
-  if (save_now) save();
+  if (arrival->save) save();
 }
 
 void Rank::save() {
-  settle();
-  if (published_step_ == step_) return;
-  id_ = {step_, destination_.owner, step_ == id_.step ? id_.attempt + 1 : 1};
-  in_flight_ = true;
-  job_.send(number_, to_master::SaveBegun{++save_number_, id_});
-  if (std::exchange(writing_, true)) {
-    job_.send(number_, to_master::ShardsWritten{.number = save_number_,
+  if (settle()) return;
+  const stepwell::Rank::Save save = protocol_.begin_save();
+  job_.send(number_, save.begun);
+  if (save.stuck) {
+    job_.send(number_, to_master::ShardsWritten{.number = save.begun.number,
                                                 .problem = Problem{ErrorCode::kTimeout, "stuck"}});
     return;
   }
-  shard_thread_->post([this, number = save_number_, id = id_] { write_shard(number, id); });
+  shard_thread_->post([this, save] { write_shard(save.begun.number, save.begun.id); });
 }
 
-void Rank::settle() {
-  if (!std::exchange(in_flight_, false)) return;
-  world_.scheduler.await([&] { return verdicts_.contains(save_number_); });
-  if (verdicts_[save_number_]) published_step_ = id_.step;
+// Whether the current step is then published.
+bool Rank::settle() {
+  world_.scheduler.await([&] { return !protocol_.saving(); });
+  return protocol_.published_step() == protocol_.progress.step;
 }
 
 void Rank::write_shard(std::int64_t number, const CheckpointId& id) {
@@ -99,7 +98,7 @@ void Rank::write_shard(std::int64_t number, const CheckpointId& id) {
   } catch (const Error& error) {
     result.problem = {error.code(), error.what()};
   }
-  writing_ = false;
+  protocol_.shards_written(number);
   job_.send(number_, std::move(result));
 }
 
@@ -107,8 +106,8 @@ void Rank::publish(to_rank::Elected elected) {
   if (!writer_log_) writer_log_.emplace(store_, env_);
   to_master::PublishResult result{.number = elected.number};
   try {
-    const entry::Publish entry = seal_checkpoint(
-        *store_, env_, {destination_.run_id, elected.id, std::move(elected.reports), number_});
+    const entry::Publish entry =
+        seal_checkpoint(*store_, env_, {run_id_, elected.id, std::move(elected.reports), number_});
     result.writer = publish_checkpoint(*writer_log_, entry);
     result.bytes = entry.bytes;
   } catch (const Error& error) {
@@ -120,33 +119,21 @@ void Rank::publish(to_rank::Elected elected) {
 
 void Rank::beat() {
   if (++silent_beats_ > kMostSilentBeats) return world_.scheduler.kill(process_);
-  // Only silence is the simulator's concern, and a waiting rank is blamed for nothing else.
-  job_.send(number_, to_master::Beat{{.step = step_, .activity = Progress::Activity::kWaiting}});
+  job_.send(number_, to_master::Beat{protocol_.progress, protocol_.pace});
   world_.scheduler.after(job_.pulse_interval(), &process_, [this] { beat(); });
 }
 
 void Rank::receive(ToRank message) {
   silent_beats_ = 0;
-  const Overloaded handle{
-      [&](to_rank::RoundAnswer& /*start*/) { started_ = true; },
-      [&](to_rank::Elected& elected) {
-        writer_thread_->post(
-            [this, elected = std::move(elected)]() mutable { publish(std::move(elected)); });
-      },
-      [&](to_rank::SaveVerdict& verdict) { verdicts_[verdict.number] = !verdict.problem; },
-      [&](to_rank::Proposal& /*proposal*/) {
-        const std::chrono::milliseconds pace(world_.random.pick({100, 100, 20, 10}));
-        job_.send(number_, gate_.promise(step_, pace));
-      },
-      [&](to_rank::Decision& decision) { gate_.decided(std::move(decision)); },
-      [&](to_rank::End& /*end*/) {
-        // Background threads get a moment to end their work.
-        world_.scheduler.after(world_.random.up_to(world_.units(1)), &process_,
-                               [this] { world_.scheduler.kill(process_); });
-      },
-      [](auto& /*other*/) {},
-  };
-  std::visit(handle, message);
+  if (auto* elected = std::get_if<to_rank::Elected>(&message)) {
+    return writer_thread_->post([this, elected = std::move(*elected)] { publish(elected); });
+  }
+  if (std::holds_alternative<to_rank::End>(message)) {
+    // Background threads get a moment to end their work.
+    world_.scheduler.after(world_.random.up_to(world_.units(1)), &process_,
+                           [this] { world_.scheduler.kill(process_); });
+  }
+  if (const auto reply = protocol_.receive(std::move(message))) job_.send(number_, *reply);
   world_.scheduler.notify(process_);
 }
 

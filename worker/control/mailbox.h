@@ -2,27 +2,16 @@
 
 #include <atomic>
 #include <condition_variable>
-#include <map>
+#include <functional>
 #include <mutex>
 
-#include "coordinator/step_gate.h"
+#include "coordinator/rank.h"
 
 namespace stepwell {
 
-// All that a rank's training thread and its control thread share.
+// The Rank that a process's threads share, and their waits on it.
 class Mailbox {
  public:
-  struct Contents {
-    Progress progress;
-    Pace pace;
-    StepGate gate;
-    std::optional<std::vector<std::string>> round_parts;  // on rank 0
-    std::optional<std::string> round_answer;
-    std::map<std::int64_t, to_rank::SaveVerdict> verdicts;
-    std::optional<Problem> failure;
-    bool ended = false;
-  };
-
   // `interrupted` is the caller's, and may be empty.
   explicit Mailbox(std::function<bool()> interrupted = {}) : interrupted_(std::move(interrupted)) {}
 
@@ -30,35 +19,50 @@ class Mailbox {
   template <typename Use>
   auto with(Use use) {
     const std::lock_guard lock(mutex_);
-    return use(contents_);
+    return std::invoke(use, rank_);
   }
 
-  template <typename Change>
-  void deliver(Change change) {
+  // Returns the rank's reply.
+  [[nodiscard]] std::optional<ToMaster> deliver(ToRank message) {
     const std::lock_guard lock(mutex_);
-    change(contents_);
-    failed_ = contents_.ended && contents_.failure;
+    std::optional<ToMaster> reply = rank_.receive(std::move(message));
+    failed_ = rank_.ended() && rank_.failure();
+    changed_.notify_all();
+    return reply;
+  }
+
+  // These two hand the parts of a round from the master to rank 0.
+  void deliver_round(std::vector<std::string> parts) {
+    const std::lock_guard lock(mutex_);
+    round_parts_ = std::move(parts);
     changed_.notify_all();
   }
+  [[nodiscard]] std::vector<std::string> await_round() {
+    return *await([this](Rank& /*rank*/) { return std::exchange(round_parts_, std::nullopt); });
+  }
 
-  // Blocks until `take` returns true, or throws the job's failure. The deadline is kept elsewhere:
-  // the master has one for everything a rank can wait for, and the rank has one for the master.
+  // Returns the first true result of `take`, or throws the job's failure. The deadline is kept
+  // elsewhere: the master has one for everything a rank can wait for, and the rank has one for the
+  // master.
   template <typename Take>
-  void await(Take take) {
+  std::invoke_result_t<Take, Rank&> await(Take take) {
+    std::invoke_result_t<Take, Rank&> taken{};
+    const auto done = [&] { return failed_ || (taken = std::invoke(take, rank_)); };
     std::unique_lock lock(mutex_);
-    while (!changed_.wait_for(lock, kPollInterval, [&] { return failed_ || take(contents_); })) {
+    while (!changed_.wait_for(lock, kPollInterval, done)) {
       lock.unlock();
       throw_if_interrupted();
       lock.lock();
     }
     lock.unlock();
     throw_if_failed();
+    return taken;
   }
 
   // Whether the job ended within `timeout`.
   bool await_end(Duration timeout) {
     std::unique_lock lock(mutex_);
-    return changed_.wait_for(lock, timeout, [&] { return contents_.ended; });
+    return changed_.wait_for(lock, timeout, [&] { return rank_.ended(); });
   }
 
   [[nodiscard]] bool failed() const { return failed_; }
@@ -67,7 +71,8 @@ class Mailbox {
   // Only once `failed`.
   [[nodiscard]] Error failure() {
     failure_received_ = true;
-    return with([](Contents& c) { return Error(c.failure->code, c.failure->message, true); });
+    return with(
+        [](Rank& rank) { return Error(rank.failure()->code, rank.failure()->message, true); });
   }
 
   void throw_if_failed() {
@@ -84,7 +89,8 @@ class Mailbox {
   std::function<bool()> interrupted_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  Contents contents_;
+  Rank rank_;
+  std::optional<std::vector<std::string>> round_parts_;
   std::atomic<bool> failed_ = false;
   std::atomic<bool> failure_received_ = false;
 };
@@ -104,8 +110,8 @@ class Doing {
 
  private:
   void swap_with_progress(bool meets) {
-    mailbox_.with([&](Mailbox::Contents& contents) {
-      Progress& progress = contents.progress;
+    mailbox_.with([&](Rank& rank) {
+      Progress& progress = rank.progress;
       std::swap(progress.activity, activity_);
       std::swap(progress.what, what_);
       std::swap(progress.limit, limit_);

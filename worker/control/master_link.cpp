@@ -199,7 +199,7 @@ void MasterLink::update_heartbeat() {
   if (!owner_) return;
   const RunOptions& options = context_.options;
   Heartbeat status;
-  status.step = context_.mailbox.with([](const auto& contents) { return contents.progress.step; });
+  status.step = context_.mailbox.with([](const Rank& rank) { return rank.progress.step; });
   status.steps = options.steps;
   if (options.steps > status.step) status.next_save_step = options.steps;
   if (const std::int64_t every = options.checkpoint.every_steps; every > 0) {
@@ -250,8 +250,7 @@ void MasterLink::perform(action::Send& send) {
 void MasterLink::perform(action::Log& log) { context_.env.log.write(log.level, log.text); }
 
 void MasterLink::perform(action::RoundComplete& round) {
-  context_.mailbox.deliver(
-      [&](auto& contents) { contents.round_parts = std::move(round.payloads); });
+  context_.mailbox.deliver_round(std::move(round.payloads));
 }
 
 void MasterLink::perform(action::Abandon& abandon) {

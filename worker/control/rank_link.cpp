@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "base/machine.h"
-#include "base/overloaded.h"
 
 namespace stepwell {
 namespace {
@@ -36,7 +35,7 @@ LogSink never_throwing(LogSink sink) {
 
 }  // namespace
 
-RankLink::RankLink(Communicator& group, const RunOptions& options)
+RankLink::RankLink(Communicator& group, const RunOptions& options, const StopSignals& signals)
     : options_(options),
       rank_(group.rank()),
       size_(group.size()),
@@ -47,7 +46,7 @@ RankLink::RankLink(Communicator& group, const RunOptions& options)
                        [over = interrupted_, asked = options.interrupted] {
                          return over->load() || (asked && asked());
                        })),
-      signals_(all_stop_signals(options)),
+      signals_(signals),
       mailbox_(options.interrupted),
       post_([this](std::function<void()> task) { loop_.post(std::move(task)); }),
       send_([this](ToMaster message) {
@@ -56,13 +55,17 @@ RankLink::RankLink(Communicator& group, const RunOptions& options)
         } else {
           connection_->send(encode(message));
         }
+      }),
+      report_([this](to_master::ShardsWritten written) {
+        mailbox_.with([&](Rank& rank) { rank.shards_written(written.number); });
+        send_(std::move(written));
       }) {
   events_.rank_ready(rank_);
-  mailbox_.with([&](Mailbox::Contents& contents) {
-    contents.progress = {.changes = 1,
-                         .activity = Activity::kDeclared,
-                         .what = "starting up (timeouts.start)",
-                         .limit = options.timeouts.start};
+  mailbox_.with([&](Rank& rank) {
+    rank.progress = {.changes = 1,
+                     .activity = Activity::kDeclared,
+                     .what = "starting up (timeouts.start)",
+                     .limit = options.timeouts.start};
   });
   try {
     join(group);
@@ -170,25 +173,16 @@ std::string RankLink::round(std::string_view what, std::string part, const Answe
   report_progress();
   send_(to_master::RoundPart{std::move(part)});
   if (master_) {
-    std::optional<std::vector<std::string>> parts;
-    mailbox_.await([&](auto& contents) {
-      parts = std::exchange(contents.round_parts, std::nullopt);
-      return parts.has_value();
-    });
+    const std::vector<std::string> parts = mailbox_.await_round();
     const Doing deciding(mailbox_, Activity::kDeclared, fmt::format("{} (timeouts.start)", what),
                          options_.timeouts.start + options_.timeouts.owner);
     try {
-      master_->answer_round(answer(*parts));
+      master_->answer_round(answer(parts));
     } catch (...) {
       throw JobError(current_error());
     }
   }
-  std::optional<std::string> result;
-  mailbox_.await([&](auto& contents) {
-    result = std::exchange(contents.round_answer, std::nullopt);
-    return result.has_value();
-  });
-  return *result;
+  return *mailbox_.await(&Rank::take_round_answer);
 }
 
 std::shared_ptr<Store> RankLink::relayed_store(int index, std::string url) {
@@ -209,11 +203,11 @@ Error RankLink::fail(const Error& error, bool blame_this_rank) {
 }
 
 void RankLink::report_progress() {
-  send_(mailbox_.with([](const auto& c) { return to_master::Beat{c.progress, c.pace}; }));
+  send_(mailbox_.with([](const Rank& rank) { return to_master::Beat{rank.progress, rank.pace}; }));
 }
 
 void RankLink::tick() {
-  if (ended_) {
+  if (mailbox_.with(&Rank::ended)) {
     exit_if_stuck();
     return;
   }
@@ -227,43 +221,22 @@ void RankLink::tick() {
 }
 
 void RankLink::receive(ToRank message) {
-  if (ended_) return;
-  const Overloaded handle{
-      [](to_rank::Pulse& /*pulse*/) {},
-      [&](to_rank::Witnesses& witnesses) {
-        if (watch_) watch_->set_witnesses(witnesses);
-      },
-      [&](to_rank::RoundAnswer& answer) {
-        mailbox_.deliver([&](auto& c) { c.round_answer = std::move(answer.payload); });
-      },
-      [&](to_rank::Elected& elected) {
-        if (on_elected_) on_elected_(std::move(elected));
-      },
-      [&](to_rank::SaveVerdict& verdict) {
-        mailbox_.deliver([&](auto& c) { c.verdicts[verdict.number] = verdict; });
-      },
-      [&](to_rank::Proposal& /*proposal*/) {
-        send_(mailbox_.with(
-            [](auto& c) { return c.gate.promise(c.progress.step, c.pace.recent_step); }));
-      },
-      [&](to_rank::Decision& decision) {
-        mailbox_.deliver([&](auto& c) { c.gate.decided(std::move(decision)); });
-      },
-      [&](to_rank::Failing& failing) {
-        mailbox_.deliver([&](auto& c) { c.failure = std::move(failing.problem); });
-      },
-      [&](to_rank::End& /*end*/) {
-        ended_ = true;
-        mailbox_.deliver([](auto& c) { c.ended = true; });
-        *interrupted_ = true;
-        relays_.close();
-      }};
-  std::visit(handle, message);
+  if (mailbox_.with(&Rank::ended)) return;
+  if (const auto* witnesses = std::get_if<to_rank::Witnesses>(&message)) {
+    if (watch_) watch_->set_witnesses(*witnesses);
+  } else if (auto* elected = std::get_if<to_rank::Elected>(&message)) {
+    if (on_elected_) on_elected_(std::move(*elected));
+  } else if (auto reply = mailbox_.deliver(std::move(message))) {
+    send_(std::move(*reply));
+  } else if (mailbox_.with(&Rank::ended)) {
+    *interrupted_ = true;
+    relays_.close();
+  }
 }
 
 void RankLink::lose_master(const Problem& problem, const std::vector<std::string>& hosts) {
-  if (ended_) return;
-  if (!mailbox_.with([](const auto& c) { return c.failure.has_value(); })) {
+  if (mailbox_.with(&Rank::ended)) return;
+  if (!mailbox_.with(&Rank::failure)) {
     env_.log.write(LogLevel::kError, problem.message);
     events_.failed(problem, hosts);
     // If the master wakes up, it must not take this rank's exit for the cause.
@@ -274,8 +247,7 @@ void RankLink::lose_master(const Problem& problem, const std::vector<std::string
 }
 
 bool RankLink::lost_a_rank() {
-  return mailbox_.failed() &&
-         mailbox_.with([](const auto& c) { return c.failure->code == ErrorCode::kRankFailed; });
+  return mailbox_.failed() && mailbox_.with(&Rank::failure)->code == ErrorCode::kRankFailed;
 }
 
 // A run can fail before all ranks have connected, and those must still learn why.
@@ -287,7 +259,7 @@ void RankLink::await_late_ranks() {
 
 void RankLink::exit_if_stuck() {
   if (!options_.exit_when_stuck || !mailbox_.failed() || mailbox_.failure_received()) return;
-  const ErrorCode code = mailbox_.with([](const auto& c) { return c.failure->code; });
+  const ErrorCode code = mailbox_.with(&Rank::failure)->code;
   const bool rank_failed = lost_a_rank();
   // Alone, a thread waits for nobody: it is in a long step, and will come back.
   if (size_ == 1 && !rank_failed) return;
@@ -303,6 +275,7 @@ void RankLink::shut_down() {
   const Instant deadline = env_.clock->now() + kFlushTimeout;
   while (!flushed() && env_.clock->now() < deadline) std::this_thread::sleep_for(1ms);
   *interrupted_ = true;
+  report_.revoke();
   send_.revoke();
   post_.revoke();
   relays_.close();
@@ -311,7 +284,7 @@ void RankLink::shut_down() {
 }
 
 std::int64_t RankLink::step() {
-  return mailbox_.with([](const auto& contents) { return contents.progress.step; });
+  return mailbox_.with([](const Rank& rank) { return rank.progress.step; });
 }
 
 }  // namespace stepwell

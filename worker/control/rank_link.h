@@ -19,8 +19,8 @@ class RankLink {
  public:
   using Answer = std::function<std::string(const std::vector<std::string>& parts)>;
 
-  // `options` must outlive this object.
-  RankLink(Communicator& group, const RunOptions& options);
+  // `options` and `signals` must outlive this object.
+  RankLink(Communicator& group, const RunOptions& options, const StopSignals& signals);
   ~RankLink();
   RankLink(const RankLink&) = delete;
   RankLink& operator=(const RankLink&) = delete;
@@ -38,6 +38,9 @@ class RankLink {
 
   // For any thread, even one that outlives this object.
   [[nodiscard]] const Revocable<ToMaster>& send() const { return send_; }
+
+  // The same, once the shards of a save are written.
+  [[nodiscard]] const Revocable<to_master::ShardsWritten>& report() const { return report_; }
 
   // `handler` runs on the control thread.
   void when_elected(std::function<void(to_rank::Elected)> handler);
@@ -72,12 +75,13 @@ class RankLink {
   Revocable<LogLevel, std::string_view> log_;
   std::shared_ptr<std::atomic<bool>> interrupted_;
   Env env_;
-  StopSignals signals_;
+  const StopSignals& signals_;
   LaunchEvents events_;
   Mailbox mailbox_;
   EventLoop loop_;
   Poster post_;
   Revocable<ToMaster> send_;
+  Revocable<to_master::ShardsWritten> report_;
   Relays relays_;
   std::unique_ptr<MasterLink> master_;
   Invitation invitation_;
@@ -88,7 +92,6 @@ class RankLink {
   std::optional<MasterWatch> watch_;
   std::function<void(to_rank::Elected)> on_elected_;
   bool stop_requested_ = false;
-  bool ended_ = false;
   std::optional<Instant> exit_at_;
 };
 

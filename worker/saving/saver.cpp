@@ -23,7 +23,6 @@ Problem current_problem() {
 struct Saver::Shards {
   Snapshot snapshot;
   std::optional<GpuCopier> gpu{};
-  std::atomic<bool> being_written = false;
 
   to_master::ShardsWritten write(Store& store, const CheckpointId& id,
                                  const CheckpointExtras& extras, bool last_was_published) {
@@ -125,8 +124,6 @@ void Saver::guard() {
 
 void Saver::connect(SaveDestination destination) {
   destination_ = std::move(destination);
-  writer_ = destination_.first_writer;
-  published_step_ = destination_.resumed_step;
   // Restoring may have brought more to save, such as an optimizer's state.
   if (state_.bytes() > bytes_at_start_) shards_->snapshot.retarget();
   shards_->snapshot.note_start();
@@ -135,31 +132,22 @@ void Saver::connect(SaveDestination destination) {
                          to_rank::Elected elected) { publisher->publish(std::move(elected)); });
 }
 
-const std::optional<Problem>& Saver::settle() {
-  if (!in_flight_) return problem_;
+void Saver::settle() {
+  const std::optional<std::int64_t> saving = link_.mailbox().with(&Rank::saving);
+  if (!saving) return;
   const Doing waiting(link_.mailbox(), Activity::kWaiting,
-                      fmt::format("the save of step {}", id_.step));
-  link_.mailbox().await([&](Mailbox::Contents& contents) {
-    auto verdict = contents.verdicts.extract(number_);
-    if (verdict.empty()) return false;
-    problem_ = std::move(verdict.mapped().problem);
-    writer_ = verdict.mapped().next_writer;
-    return true;
-  });
-  in_flight_ = false;
-  if (!problem_) published_step_ = id_.step;
-  return problem_;
+                      fmt::format("the save of step {}", *saving));
+  link_.mailbox().await([](const Rank& rank) { return !rank.saving(); });
 }
 
 void Saver::wait_for_earlier_save(std::int64_t step) {
-  const bool must_wait =
-      in_flight_ && !link_.mailbox().with([&](auto& c) { return c.verdicts.contains(number_); });
+  const std::int64_t saving = link_.mailbox().with(&Rank::saving).value_or(step);
   const Instant now = link_.env().clock->now();
-  if (must_wait && step != id_.step && link_.rank() == 0 && now >= quiet_until_) {
+  if (saving != step && link_.rank() == 0 && now >= quiet_until_) {
     link_.env().log.info(
         "step {} waits for the save of step {}, which is still in flight; if this keeps happening, "
         "save less often",
-        step, id_.step);
+        step, saving);
     quiet_until_ = now + kRepeatWaitNotice;
   }
   settle();
@@ -175,41 +163,38 @@ std::optional<std::vector<std::string>> Saver::follow_changes() {
 
 void Saver::save(std::int64_t step, const std::function<CheckpointExtras()>& prepare) {
   wait_for_earlier_save(step);
-  if (published_step_ == step) return;
-  start_save(step, prepare);
+  link_.mailbox().throw_if_failed();
+  if (link_.mailbox().with(&Rank::published_step) == step) return;
+  start_save(prepare);
   if (!shards_->snapshot.streams()) return;
   settle();
   shards_->snapshot.let_go();
 }
 
-void Saver::start_save(std::int64_t step, const std::function<CheckpointExtras()>& prepare) {
+void Saver::start_save(const std::function<CheckpointExtras()>& prepare) {
   const Doing copying(link_.mailbox(), Activity::kDeclared, "its snapshot (timeouts.save)",
                       link_.options().timeouts.save);
   CheckpointExtras extras = prepare();
-  const CheckpointId earlier = id_;
-  id_ = {step, destination_.owner, step == earlier.step ? earlier.attempt + 1 : 1};
-  ++number_;
-  in_flight_ = true;
-  link_.mailbox().with([](auto& contents) { ++contents.progress.meetings; });
-  link_.send()(to_master::SaveBegun{number_, id_});
-
-  if (shards_->being_written.exchange(true)) {
+  const Rank::Save save = link_.mailbox().with(&Rank::begin_save);
+  link_.send()(save.begun);
+  if (save.stuck) {
     link_.send()(to_master::ShardsWritten{
-        .number = number_,
+        .number = save.begun.number,
         .problem = Problem{ErrorCode::kTimeout,
                            fmt::format("it is still stuck writing an earlier save to {}; check "
                                        "that storage answers there",
                                        destination_.store->url(""))}});
     return;
   }
-  snapshot_and_write(std::move(extras));
+  snapshot_and_write(save, std::move(extras));
 }
 
-void Saver::snapshot_and_write(CheckpointExtras extras) {
+void Saver::snapshot_and_write(const Rank::Save& save, CheckpointExtras extras) {
+  const auto& [number, id] = save.begun;
   auto names = follow_changes();
-  Snapshot::Left left = shards_->snapshot.capture(writer_, guard_seen_);
+  Snapshot::Left left = shards_->snapshot.capture(save.writer, guard_seen_);
   // Starting from the owner's token, a job that restarts often does not sample the same windows.
-  const std::uint64_t turn = (hash_text(id_.owner).low >> 1U) + static_cast<std::uint64_t>(number_);
+  const std::uint64_t turn = (hash_text(id.owner).low >> 1U) + static_cast<std::uint64_t>(number);
   std::vector<ReplicaSample::Late> windows;
   const auto hashes =
       std::make_shared<std::string>(sample_.hashes(turn, guard_seen_ ? &windows : nullptr));
@@ -228,31 +213,22 @@ void Saver::snapshot_and_write(CheckpointExtras extras) {
     shards_->gpu->start(std::move(left.on_gpu), state_.stream(),
                         [&] { link_.mailbox().throw_if_failed(); });
   }
-  if (destination_.recorder) destination_.recorder->log_saved(id_.step, extras.metrics);
+  if (destination_.recorder) destination_.recorder->log_saved(id.step, extras.metrics);
   shard_thread_.post([shards = shards_, recorder = destination_.recorder,
-                      store = destination_.store, send = link_.send(), id = id_, number = number_,
+                      store = destination_.store, report = link_.report(), save,
                       deferred = deferred_, hashes, late = std::move(late),
-                      extras = std::move(extras), names = std::move(names),
-                      last_was_published = !problem_ && number_ > 1] {
+                      extras = std::move(extras), names = std::move(names)] {
     deferred->finish();
-    to_master::ShardsWritten result = shards->write(*store, id, extras, last_was_published);
-    result.number = number;
+    to_master::ShardsWritten result =
+        shards->write(*store, save.begun.id, extras, save.follows_published);
+    result.number = save.begun.number;
     result.replica_hashes = *hashes;
     for (const auto& window : late) ReplicaSample::fill_in(result.replica_hashes, window);
     result.replicated_tensors = names;
-    shards->being_written = false;
     // Or a job killed just after this save would leave a hole in its curves.
     if (recorder) recorder->flush();
-    send(std::move(result));
+    report(std::move(result));
   });
-}
-
-std::optional<std::int64_t> Saver::published_step() const {
-  const bool landed = in_flight_ && link_.mailbox().with([&](const Mailbox::Contents& contents) {
-    const auto verdict = contents.verdicts.find(number_);
-    return verdict != contents.verdicts.end() && !verdict->second.problem;
-  });
-  return landed ? id_.step : published_step_;
 }
 
 }  // namespace stepwell

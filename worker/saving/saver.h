@@ -11,14 +11,10 @@ namespace stepwell {
 struct SaveDestination {
   std::shared_ptr<Store> store;
   std::string run_id;
-  std::string owner;
-  int first_writer = 0;
-  std::optional<std::int64_t> resumed_step;
   std::shared_ptr<Recorder> recorder;  // on rank 0
 };
 
-// A rank's part in saving: the snapshot, its shards and, when elected, the publishing. Every rank
-// gets the same verdicts in the same order, so all number their saves alike without asking.
+// A rank's part in saving: the snapshot, its shards and, when elected, the publishing.
 class Saver {
  public:
   // Maps the snapshot buffer, so that a limit on memory shows before the run is claimed. Its pages
@@ -30,8 +26,8 @@ class Saver {
 
   void connect(SaveDestination destination);
 
-  // Waits for the save in flight, and returns what went wrong with the newest save, if anything.
-  const std::optional<Problem>& settle();
+  // Waits for the save in flight.
+  void settle();
 
   // Waits for the save in flight, then starts one unless `step` is published. `prepare` is called
   // just before the snapshot.
@@ -43,17 +39,14 @@ class Saver {
   // Waits briefly until no snapshot reads the tensors any more.
   void let_go() const noexcept;
 
-  [[nodiscard]] std::int64_t next_number() const { return number_ + 1; }
-  [[nodiscard]] std::optional<std::int64_t> published_step() const;
-
  private:
   struct Shards;
   class Publisher;
 
   void wait_for_earlier_save(std::int64_t step);
   void prepare_gpu();
-  void start_save(std::int64_t step, const std::function<CheckpointExtras()>& prepare);
-  void snapshot_and_write(CheckpointExtras extras);
+  void start_save(const std::function<CheckpointExtras()>& prepare);
+  void snapshot_and_write(const Rank::Save& save, CheckpointExtras extras);
 
   // If the tracked tensors have changed, plans for them. Rank 0 then returns the replicated ones.
   [[nodiscard]] std::optional<std::vector<std::string>> follow_changes();
@@ -66,13 +59,7 @@ class Saver {
   std::shared_ptr<Shards> shards_;
   std::shared_ptr<SharedWork> deferred_;  // what still reads guarded tensors on the CPU
   SaveDestination destination_;
-  std::int64_t number_ = 0;
-  CheckpointId id_{.step = -1};
-  bool in_flight_ = false;
   bool guard_seen_ = false;
-  int writer_ = 0;
-  std::optional<Problem> problem_;
-  std::optional<std::int64_t> published_step_;
   Instant quiet_until_;
   TaskThread shard_thread_;
 };

@@ -45,12 +45,12 @@ class Opening {
     });
     SaveDestination& destination = opened_.destination;
     destination.run_id = claimed.run_id;
-    destination.owner = claimed.owner;
+    opened_.start.owner = claimed.owner;
     url_ = claimed.url;
 
     const std::string blindness = link_.rank() == 0 ? "" : why_not_visible();
     if (!blindness.empty()) destination.store = link_.relayed_store(kOwnRun, claimed.url);
-    destination.first_writer =
+    opened_.start.first_writer =
         typed_round(link_, "looking for the run's storage", blindness,
                     [&](const std::vector<std::string>& all) { return choose_writers(all); });
     restore();
@@ -94,9 +94,10 @@ class Opening {
 
   // Empty if this rank sees the storage that rank 0 has claimed.
   [[nodiscard]] std::string why_not_visible() const {
-    const SaveDestination& destination = opened_.destination;
     try {
-      return sees_heartbeat(*destination.store, env_, destination.owner) ? "" : "not a shared disk";
+      return sees_heartbeat(*opened_.destination.store, env_, opened_.start.owner)
+                 ? ""
+                 : "not a shared disk";
     } catch (const Error& error) {
       return error.what();
     }
@@ -129,7 +130,7 @@ class Opening {
     }
     const auto resumed =
         tried && tried->other_run.empty() ? std::optional(tried->id) : std::nullopt;
-    if (resumed) opened_.destination.resumed_step = resumed->step;
+    if (resumed) opened_.start.resumed_step = resumed->step;
     if (link_.rank() == 0) opened_.destination.recorder->begin_training(log_->state(), resumed);
   }
 
@@ -139,10 +140,10 @@ class Opening {
       const auto found = std::find_if(damage.begin(), damage.end(),
                                       [](const std::string& text) { return !text.empty(); });
       if (found == damage.end()) {
-        starting_point_->accept(*log_, opened_.destination.owner);
+        starting_point_->accept(*log_, opened_.start.owner);
         return std::nullopt;
       }
-      starting_point_->reject(*log_, opened_.destination.owner, *found);
+      starting_point_->reject(*log_, opened_.start.owner, *found);
     }
     if (const Candidate* candidate = starting_point_->candidate()) return *candidate;
     env_.log.info("starting from step 0 in {}", opened_.destination.store->url(""));

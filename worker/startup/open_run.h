@@ -8,6 +8,7 @@ namespace stepwell {
 
 struct OpenedRun {
   SaveDestination destination;
+  Rank::Start start;
   Settings metadata;
   TrainingSetup setup;  // on rank 0
 };

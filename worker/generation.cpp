@@ -1,0 +1,154 @@
+#include "worker/generation.h"
+
+#include "base/error.h"
+#include "coordinator/handshake.h"
+#include "worker/startup/compare_ranks.h"
+#include "worker/startup/open_run.h"
+
+namespace stepwell {
+
+using Activity = Progress::Activity;
+
+Generation::Generation(Group group, LastingState& lasting)
+    : group_(std::move(group)),
+      lasting_(lasting),
+      link_(group_.communicator(), lasting.options, lasting.signals) {}
+
+void Generation::start() {
+  const RunOptions& options = lasting_.options;
+  TrackedState& tensors = lasting_.tensors;
+  Communicator& ranks = group_.communicator();
+  roster_ = compare_ranks(link_, ranks.versions(), tensors);
+  if (options.gradients.count > 0) lanes_.emplace(link_, ranks, tensors.stream());
+  tensors.keep_only(lanes_ ? lanes_->own_slices() : std::nullopt);
+  saver_.emplace(link_, tensors);
+  // Taken now: restoring may track other tensors, which the first save then announces.
+  std::vector<std::string> replicated = saver_->replicated_tensors();
+
+  std::vector<std::string> side_files;
+  side_files.reserve(lasting_.extras.side_files.size());
+  for (const auto& [name, content] : lasting_.extras.side_files) side_files.push_back(name);
+  OpenedRun opened = open_run(link_, ranks, open_store(options.location, link_.env()), roster_,
+                              tensors, std::move(side_files), lasting_.before_restore);
+  opened.metadata.merge(lasting_.extras.metadata);
+  lasting_.extras.metadata = std::move(opened.metadata);
+  lasting_.step = opened.start.resumed_step.value_or(0);
+  recorder_ = opened.destination.recorder;
+  saver_->connect(std::move(opened.destination));
+  link_.mailbox().with(
+      [&](Rank& rank) { rank.begin_training(opened.start, options.checkpoint.every_steps); });
+
+  link_.round("the first step", "", [&](const auto& /*parts*/) {
+    opened.setup.replicated_tensors = std::move(replicated);
+    link_.master().begin_training(std::move(opened.setup), lasting_.step);
+    return std::string();
+  });
+  link_.mailbox().with([](Rank& rank) {
+    rank.progress.activity = Activity::kWorking;
+    ++rank.progress.changes;
+  });
+  step_began_ = link_.env().clock->now();
+}
+
+void Generation::arrive(std::int64_t step, bool save) {
+  const auto try_to_arrive = [step, took = link_.env().clock->now() - step_began_](Rank& rank) {
+    return rank.arrive(step, took);
+  };
+  std::optional<Rank::Arrival> arrival = link_.mailbox().with(try_to_arrive);
+  if (!arrival) {
+    const Doing waiting(link_.mailbox(), Activity::kWaiting, "the master's decision");
+    arrival = link_.mailbox().await(try_to_arrive);
+  }
+  lasting_.step = step;
+  for (to_rank::Decision& decision : arrival->decisions) {
+    if (!decision.split.empty()) lanes_->set_split(std::move(decision.split));
+  }
+  if (save || arrival->save) this->save();
+  step_began_ = link_.env().clock->now();
+}
+
+template <typename Work>
+void Generation::pause_for_save(Work work) {
+  const Instant began = link_.env().clock->now();
+  work();
+  if (recorder_) recorder_->count_save_pause(link_.env().clock->now() - began);
+}
+
+void Generation::save() {
+  pause_for_save([&] {
+    saver_->save(lasting_.step, [&] {
+      if (lasting_.before_save) lasting_.before_save();
+      return link_.rank() == 0 ? lasting_.extras : CheckpointExtras{};
+    });
+  });
+}
+
+std::optional<Problem> Generation::wait_for_save() {
+  pause_for_save([&] { saver_->settle(); });
+  return link_.mailbox().with(&Rank::save_problem);
+}
+
+void Generation::guard() {
+  pause_for_save([&] { saver_->guard(); });
+}
+
+void Generation::save_for_the_last_time() {
+  for (save(); wait_for_save(); save()) {
+    if (const auto problem = link_.mailbox().with(&Rank::last_save_failed)) {
+      throw JobError({problem->code, problem->message});
+    }
+    const Doing pausing(link_.mailbox(), Activity::kWaiting, "another try of the last save");
+    link_.env().clock->sleep(
+        std::min<Duration>(std::chrono::seconds(1), lasting_.options.checkpoint.retry_after));
+  }
+}
+
+// With nothing left to save, rank 0 would otherwise end the run under ranks that still train.
+void Generation::meet_at_the_end() {
+  link_.round("the end of the run", std::to_string(lasting_.step), [&](const auto& steps) {
+    if (const auto odd = describe_odd_ranks(roster_, "finished at step", steps)) {
+      throw make_error(ErrorCode::kMismatch, "{}. Every rank must train the same steps", *odd);
+    }
+    return std::string();
+  });
+}
+
+Outcome Generation::finish(bool with_save) {
+  Mailbox& mailbox = link_.mailbox();
+  const std::int64_t step = lasting_.step;
+  mailbox.with(&Rank::leave_loop);
+  meet_at_the_end();
+  if (with_save) {
+    save_for_the_last_time();
+  } else if (const std::optional<Problem> problem = wait_for_save()) {
+    throw JobError({problem->code, problem->message});
+  }
+  const bool stopped = mailbox.with(&Rank::stopping) && !lasting_.complete();
+  const Outcome outcome = stopped ? Outcome::kStopped : Outcome::kCompleted;
+  // The others only wait for rank 0, whose limit is the one that counts.
+  const Doing closing(mailbox, link_.rank() == 0 ? Activity::kDeclared : Activity::kWaiting,
+                      "closing the run (timeouts.save)", lasting_.options.timeouts.save);
+  if (link_.rank() == 0) {
+    using End = RunHistory::Job::End;
+    recorder_->close(stopped ? End::kStopped : End::kCompleted, step, "");
+    recorder_->flush();
+    link_.master().finish(outcome, step);
+  }
+  mailbox.await(&Rank::ended);
+  if (link_.rank() == 0 && stopped) {
+    link_.env().log.info("stopped at step {}; start the job again{} to resume", step,
+                         lasting_.options.from.empty() ? "" : " without --from");
+  }
+  return outcome;
+}
+
+Error Generation::fail(const Error& error, bool blame_this_rank) {
+  Error failure = link_.fail(error, blame_this_rank);
+  if (lanes_) lanes_->abandon();
+  // The caller may go on to change or free its tensors, and the save in flight may still land.
+  if (saver_) saver_->let_go();
+  if (failure.code() == ErrorCode::kRankFailed) group_.communicator().mark_broken();
+  return failure;
+}
+
+}  // namespace stepwell
