@@ -1,5 +1,10 @@
+find_path(RAPIDJSON_INCLUDE_DIR rapidjson/encodedstream.h REQUIRED)
+find_path(ISAL_INCLUDE_DIR isa-l/crc.h REQUIRED)
+find_library(ISAL_LIBRARY isal REQUIRED)
+
 stepwell_library(base PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
-                      PRIVATE spdlog::spdlog ${CMAKE_DL_LIBS})
+                      PRIVATE Boost::headers spdlog::spdlog ${ISAL_LIBRARY} ${CMAKE_DL_LIBS})
+target_include_directories(stepwell_base SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIR} ${ISAL_INCLUDE_DIR})
 set_source_files_properties(text.cpp PROPERTIES COMPILE_DEFINITIONS STEPWELL_VERSION="${PROJECT_VERSION}")
 
 # xxHash does not compile at -Og, which the sanitizers use.

@@ -1,6 +1,7 @@
 #include "base/hash.h"
 
 #include <fmt/core.h>
+#include <isa-l/crc.h>
 
 #include <charconv>
 
@@ -36,6 +37,15 @@ Hash hash_pieces(std::span<const HashPiece> pieces) {
 Hash hash_bytes(Bytes bytes) {
   const HashPiece whole{bytes.data(), bytes.size()};
   return hash_pieces({&whole, 1});
+}
+
+std::uint32_t crc32c(Bytes bytes, std::uint32_t crc) {
+  // ISA-L takes an int for the size, and a pointer that it does not write through.
+  for (std::size_t done = 0; done < bytes.size(); done += kGiB) {
+    auto* data = reinterpret_cast<unsigned char*>(const_cast<std::byte*>(&bytes[done]));
+    crc = ~crc32_iscsi(data, static_cast<int>(std::min(bytes.size() - done, kGiB)), ~crc);
+  }
+  return crc;
 }
 
 }  // namespace stepwell

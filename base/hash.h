@@ -31,4 +31,7 @@ struct Hash {
 [[nodiscard]] Hash hash_bytes(Bytes bytes);
 [[nodiscard]] inline Hash hash_text(std::string_view text) { return hash_bytes(bytes_of(text)); }
 
+// `crc` is the result for the bytes before these.
+[[nodiscard]] std::uint32_t crc32c(Bytes bytes, std::uint32_t crc = 0);
+
 }  // namespace stepwell

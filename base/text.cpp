@@ -1,7 +1,13 @@
 #include "base/text.h"
 
+#include <fmt/ranges.h>
+#include <rapidjson/memorystream.h>
+
 #include <algorithm>
 #include <array>
+#include <boost/algorithm/hex.hpp>
+#include <boost/algorithm/string/case_conv.hpp>
+#include <boost/algorithm/string/replace.hpp>
 #include <charconv>
 #include <cmath>
 #include <ctime>
@@ -14,20 +20,9 @@ namespace {
 
 // The length of the well-formed UTF-8 character that starts `text`, or 0.
 std::size_t character_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return 1;
-  if (lead < 0xC2 || lead > 0xF4) return 0;
-  const std::size_t length = lead < 0xE0 ? 2 : (lead < 0xF0 ? 3 : 4);
-  if (text.size() < length) return 0;
-  std::uint32_t code = lead & (0x7FU >> length);
-  for (std::size_t i = 1; i < length; ++i) {
-    const auto next = static_cast<unsigned char>(text[i]);
-    if ((next & 0xC0U) != 0x80) return 0;
-    code = (code << 6U) | (next & 0x3FU);
-  }
-  const bool overlong = (length == 3 && code < 0x800) || (length == 4 && code < 0x10000);
-  const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
-  return overlong || surrogate || code > 0x10FFFF ? 0 : length;
+  rapidjson::MemoryStream input(text.data(), text.size());
+  unsigned code = 0;
+  return rapidjson::UTF8<>::Decode(input, &code) ? input.Tell() : 0;
 }
 
 std::optional<double> seconds_per_unit(std::string_view unit) {
@@ -163,11 +158,28 @@ bool is_utf8(std::string_view text) {
 }
 
 std::string to_lower(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) {
-    if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
+  return boost::to_lower_copy(std::string(text), std::locale::classic());
+}
+
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  take_while(text, kSpace);
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+std::string replaced(std::string_view text, std::string_view old, std::string_view with) {
+  return boost::replace_all_copy(std::string(text), old, with);
+}
+
+std::string to_hex(std::string_view bytes) {
+  return boost::algorithm::hex_lower(std::string(bytes));
+}
+
+std::optional<std::string> from_hex(std::string_view hex) {
+  if (hex.size() % 2 != 0 || hex.find_first_not_of("0123456789abcdef") != std::string::npos) {
+    return std::nullopt;
   }
-  return lower;
+  return boost::algorithm::unhex(std::string(hex));
 }
 
 std::optional<std::int64_t> parse_integer(std::string_view text) {
@@ -189,14 +201,7 @@ std::string format_ranks(const std::vector<int>& ranks) {
   return (ranks.size() == 1 ? "rank " : "ranks ") + join(ranges, ", ");
 }
 
-std::string format_shape(const Shape& shape) {
-  std::string text = "[";
-  for (const std::int64_t size : shape) {
-    if (text.size() > 1) text += ", ";
-    text += std::to_string(size);
-  }
-  return text + "]";
-}
+std::string format_shape(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
 std::string join(const std::vector<std::string>& items, std::string_view separator,
                  std::size_t limit) {

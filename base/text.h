@@ -12,6 +12,13 @@ namespace stepwell {
 
 [[nodiscard]] bool is_utf8(std::string_view text);
 [[nodiscard]] std::string to_lower(std::string_view text);
+[[nodiscard]] std::string_view trimmed(std::string_view text);
+[[nodiscard]] std::string replaced(std::string_view text, std::string_view old,
+                                   std::string_view with);
+
+// Pairs of lower-case digits.
+[[nodiscard]] std::string to_hex(std::string_view bytes);
+[[nodiscard]] std::optional<std::string> from_hex(std::string_view hex);
 
 // The whole of `text` as a decimal integer.
 [[nodiscard]] std::optional<std::int64_t> parse_integer(std::string_view text);

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/text.h"
+
 namespace stepwell {
 
 // "1 rank", "2 ranks".
@@ -24,17 +26,6 @@ template <typename Number>
     text += fmt::format("{}{}={:.6g}", text.empty() ? "" : " ", name, value);
   }
   return text;
-}
-
-[[nodiscard]] inline std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  const std::size_t first = text.find_first_not_of(kSpace);
-  if (first == std::string_view::npos) return {};
-  return text.substr(first, text.find_last_not_of(kSpace) + 1 - first);
-}
-
-[[nodiscard]] inline std::string_view without_bom(std::string_view text) {
-  return text.starts_with("\xEF\xBB\xBF") ? text.substr(3) : text;
 }
 
 // The pieces between any of `separators`, without the empty ones.

@@ -1,15 +1,11 @@
 #include "launch/child.h"
 
-#include <fcntl.h>
 #include <fmt/ranges.h>
 #include <poll.h>
-#include <spawn.h>
 #include <stepwell/error.h>
-#include <sys/ioctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
-#include <array>
 #include <csignal>
 #include <cstring>
 #include <filesystem>
@@ -23,27 +19,6 @@ namespace stepwell::launch {
 namespace {
 
 constexpr unsigned kGuardGraceSeconds = 2;
-
-struct PipeEnds {
-  Descriptor read;
-  Descriptor write;
-};
-
-PipeEnds make_pipe() {
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
-    throw std::system_error(errno, std::generic_category(), "cannot make a pipe");
-  }
-  return {Descriptor(ends[0]), Descriptor(ends[1])};
-}
-
-// Returns the end for the child.
-Descriptor connect(Pipe& pipe) {
-  PipeEnds ends = make_pipe();
-  fcntl(ends.read.get(), F_SETFL, O_NONBLOCK);
-  pipe = Pipe(std::move(ends.read));
-  return std::move(ends.write);
-}
 
 void close_all_but_input() {
 #ifdef SYS_close_range
@@ -79,61 +54,8 @@ pid_t start_guard(int lifeline) {
   return pid;
 }
 
-std::vector<std::string> environment_of(const Invocation& invocation) {
-  const auto& added = invocation.environment;
-  std::vector<std::string> all;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string text = *entry;
-    const std::string name = text.substr(0, text.find('='));
-    if (!added.contains(name) && !invocation.without.contains(name)) all.push_back(text);
-  }
-  for (const auto& [name, value] : added) all.push_back(fmt::format("{}={}", name, value));
-  return all;
-}
-
-std::vector<char*> pointers(std::vector<std::string>& texts) {
-  std::vector<char*> result;
-  result.reserve(texts.size() + 1);
-  for (std::string& text : texts) result.push_back(text.data());
-  result.push_back(nullptr);
-  return result;
-}
-
 Error cannot_start(const std::string& name, const std::string& reason) {
   return {ErrorCode::kInvalid, fmt::format("cannot start '{}': {}", name, reason)};
-}
-
-pid_t spawn(const Invocation& invocation, pid_t group, bool share_input, int output, int errors) {
-  std::vector<std::string> words = invocation.words;
-  std::vector<std::string> environment = environment_of(invocation);
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  if (!share_input) posix_spawn_file_actions_addopen(&files, 0, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_adddup2(&files, output, STDOUT_FILENO);
-  if (errors >= 0) posix_spawn_file_actions_adddup2(&files, errors, STDERR_FILENO);
-
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setpgroup(&attributes, group);
-  sigset_t set;
-  sigemptyset(&set);
-  posix_spawnattr_setsigmask(&attributes, &set);
-  // A shell starts background jobs with SIGINT ignored, and we pass that signal on.
-  sigaddset(&set, SIGINT);
-  posix_spawnattr_setsigdefault(&attributes, &set);
-  posix_spawnattr_setflags(&attributes,
-                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
-  pid_t pid = -1;
-  const int failure = posix_spawnp(&pid, words.at(0).c_str(), &files, &attributes,
-                                   pointers(words).data(), pointers(environment).data());
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&files);
-  if (failure == 0) return pid;
-  const bool maybe_script = failure == ENOEXEC || failure == ENOENT;
-  throw cannot_start(words[0],
-                     errno_text(failure) + (maybe_script ? "; a script needs a first line such as "
-                                                           "#!/bin/sh, and Unix line ends"
-                                                         : ""));
 }
 
 bool is_program(const std::filesystem::path& path) {
@@ -143,27 +65,23 @@ bool is_program(const std::filesystem::path& path) {
 
 }  // namespace
 
-std::string Pipe::read() {
-  if (!is_open()) return {};
-  int waiting = 0;
-  ioctl(descriptor(), FIONREAD, &waiting);
-  std::string text(std::max(waiting, 1), '\0');
-  const ssize_t size = ::read(descriptor(), text.data(), text.size());
-  if (size > 0) return text.erase(size);
-  if (size == 0 || (errno != EAGAIN && errno != EINTR)) descriptor_ = Descriptor();
-  return {};
-}
-
 Child::Child(const Invocation& invocation, Errors errors, Input input) {
   require_program(invocation.words.at(0));
-  PipeEnds lifeline = make_pipe();
-  guard_ = start_guard(lifeline.read.get());
-  lifeline_ = std::move(lifeline.write);
+  Pipe lifeline;
+  lifeline_ = lifeline.open();
+  guard_ = start_guard(lifeline.descriptor());
   try {
-    const Descriptor output_end = connect(output_);
-    const Descriptor errors_end = errors == Errors::kPiped ? connect(errors_) : Descriptor();
+    const Descriptor output_end = output_.open();
+    const Descriptor errors_end = errors == Errors::kPiped ? errors_.open() : Descriptor();
     const bool share_input = input == Input::kShared && isatty(STDIN_FILENO) == 0;
-    pid_ = spawn(invocation, guard_, share_input, output_end.get(), errors_end.get());
+    pid_ = spawn(invocation, {share_input ? STDIN_FILENO : -1, output_end.get(),
+                              errors_end ? errors_end.get() : STDERR_FILENO, guard_});
+    if (pid_ > 0) return;
+    const int failure = errno;
+    const char* advice = "; a script needs a first line such as #!/bin/sh, and Unix line ends";
+    throw cannot_start(
+        invocation.words[0],
+        errno_text(failure) + (failure == ENOEXEC || failure == ENOENT ? advice : ""));
   } catch (...) {
     end();
     throw;
@@ -184,10 +102,7 @@ void Child::end() {
 }
 
 std::optional<int> Child::status() {
-  int raw = 0;
-  if (!status_ && waitpid(pid_, &raw, WNOHANG) == pid_) {
-    status_ = WIFSIGNALED(raw) ? 128 + WTERMSIG(raw) : WEXITSTATUS(raw);
-  }
+  if (!status_) status_ = collect_child(pid_);
   return status_;
 }
 

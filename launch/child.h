@@ -3,39 +3,15 @@
 #include <stepwell/text.h>
 #include <sys/types.h>
 
-#include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
-#include "storage/stores/posix/file.h"
+#include "base/spawn.h"
 
 namespace stepwell::launch {
 
-using posix::Descriptor;
 using SteadyClock = std::chrono::steady_clock;
-
-// Our end of a child's output.
-class Pipe {
- public:
-  Pipe() = default;
-  explicit Pipe(Descriptor descriptor) : descriptor_(std::move(descriptor)) {}
-
-  // All that is there now.
-  [[nodiscard]] std::string read();
-  [[nodiscard]] bool is_open() const { return descriptor() >= 0; }
-  [[nodiscard]] int descriptor() const { return descriptor_.get(); }
-
- private:
-  Descriptor descriptor_;
-};
-
-struct Invocation {
-  std::vector<std::string> words;                    // no shell reads them
-  std::map<std::string, std::string> environment{};  // added to ours
-  std::set<std::string> without{};                   // variables of ours that it does not get
-};
 
 // A command in a process group of its own, which the terminal's Ctrl-C does not reach. If this
 // process is killed, or this object goes while the command runs, the group is ended.

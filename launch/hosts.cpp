@@ -3,12 +3,11 @@
 #include <stepwell/error.h>
 
 #include <algorithm>
-#include <array>
-#include <fstream>
 #include <map>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "base/text_file.h"
 #include "base/words.h"
 
 namespace stepwell::launch {
@@ -122,25 +121,13 @@ class HostParser {
   std::vector<Host> entries_;
 };
 
-// Windows PowerShell saves UTF-16. Host names are ASCII, so the zero bytes can simply go.
-std::string without_encoding(std::string_view text) {
-  if (!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF")) {
-    return std::string(without_bom(text));
-  }
-  std::string narrow;
-  const std::size_t low = text[0] == '\xFF' ? 0 : 1;
-  for (std::size_t i = 2; i + 1 < text.size(); i += 2) {
-    narrow += text[i + 1 - low] == '\0' ? text[i + low] : '?';
-  }
-  return narrow;
-}
-
 }  // namespace
 
 std::vector<Host> parse_hosts(std::string_view text, const std::string& source) {
-  const std::string plain = without_encoding(text);
+  const std::optional<std::string> plain = decode_text(text);
+  if (!plain) throw make_error(ErrorCode::kInvalid, "{} is not text; save it as UTF-8", source);
   HostParser parser(source);
-  for (std::string_view rest = plain; !rest.empty();) {
+  for (std::string_view rest = *plain; !rest.empty();) {
     const std::string_view line = rest.substr(0, rest.find_first_of("\r\n"));
     parser.read_line(line);
     rest.remove_prefix(line.size());
@@ -150,21 +137,15 @@ std::vector<Host> parse_hosts(std::string_view text, const std::string& source) 
 }
 
 std::vector<Host> read_hostfile(const std::string& path) {
-  std::ifstream file(path, std::ios::binary);
-  std::string text;
-  std::array<char, 65536> block{};
-  while (file && text.size() <= kMaxFileBytes) {
-    file.read(block.data(), block.size());
-    text.append(block.data(), static_cast<std::size_t>(file.gcount()));
+  const std::optional<std::string> text = read_up_to(path, kMaxFileBytes);
+  if (!text) {
+    throw make_error(ErrorCode::kInvalid, "cannot read the hostfile {}: {}", path,
+                     errno_text(errno));
   }
-  if (text.size() > kMaxFileBytes) {
+  if (text->size() > kMaxFileBytes) {
     throw Error(ErrorCode::kInvalid, path + " is over 16 MiB, too large for a hostfile");
   }
-  if (!file.eof()) {
-    throw Error(ErrorCode::kInvalid,
-                fmt::format("cannot read the hostfile {}: {}", path, errno_text(errno)));
-  }
-  return parse_hosts(text, path);
+  return parse_hosts(*text, path);
 }
 
 std::vector<int> parse_slurm_counts(std::string_view text) {

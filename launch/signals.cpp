@@ -20,7 +20,7 @@ Signals::Signals(const std::vector<int>& more) {
   // If our parent left it ignored, children would leave no exit status.
   std::signal(SIGCHLD, SIG_DFL);
   pthread_sigmask(SIG_BLOCK, &set, nullptr);
-  descriptor_ = posix::Descriptor(signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC));
+  descriptor_ = Descriptor(signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC));
   if (descriptor_.get() < 0) {
     throw std::system_error(errno, std::generic_category(), "cannot catch signals");
   }

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "storage/stores/posix/file.h"
+#include "base/descriptor.h"
 
 namespace stepwell::launch {
 
@@ -25,7 +25,7 @@ class Signals {
   void wait(Duration limit) const;
 
  private:
-  posix::Descriptor descriptor_;
+  Descriptor descriptor_;
 };
 
 }  // namespace stepwell::launch

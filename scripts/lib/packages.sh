@@ -5,7 +5,7 @@ build_packages=(
   g++ cmake ninja-build pkg-config
   libopenmpi-dev openmpi-bin libboost1.81-dev libyaml-cpp-dev libfmt-dev libspdlog-dev libcli11-dev
   nlohmann-json3-dev libxxhash-dev libcurl4-openssl-dev libssl-dev libpugixml-dev zlib1g-dev
-  libdeflate-dev libdnnl-dev libsimdjson-dev
+  libdeflate-dev libdnnl-dev libsimdjson-dev libisal-dev rapidjson-dev
 )
 demo_packages=(dataset-fashion-mnist)
 test_packages=(

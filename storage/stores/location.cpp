@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <charconv>
 #include <filesystem>
 
 #include "base/error.h"
 #include "base/machine.h"
 #include "base/text.h"
 #include "storage/stores/cloud/cloud_store.h"
+#include "storage/stores/percent_coding.h"
 #include "storage/stores/posix/posix_store.h"
 #include "storage/stores/store.h"
 
@@ -80,19 +80,8 @@ std::string path_of_file_url(std::string_view location) {
     refuse(location, "needs three slashes and an absolute path, as in file:///data/run");
   }
   refuse_windows_path(rest.substr(1));
-  std::string path;
-  for (std::size_t i = 0; i < rest.size(); ++i) {
-    unsigned char code = 0;
-    const char* digits = rest.data() + i + 1;
-    if (rest[i] == '%' && i + 2 < rest.size() &&
-        std::from_chars(digits, digits + 2, code, 16).ptr == digits + 2 && code >= ' ') {
-      path += static_cast<char>(code);
-      i += 2;
-    } else {
-      path += rest[i];
-    }
-  }
-  return path;
+  // Codes of control characters stay as they are written.
+  return url_decode(replaced(replaced(rest, "%0", "%250"), "%1", "%251"));
 }
 
 std::string expand_home(std::string_view location) {

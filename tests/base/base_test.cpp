@@ -5,6 +5,7 @@
 #include "base/hash_kernel.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "base/text_file.h"
 #include "tests/support/helpers.h"
 
 namespace stepwell {
@@ -93,6 +94,24 @@ TEST(Tensor, CountsPackedAndEmptyShapes) {
       throws(ErrorCode::kInvalid, {"whole bytes"}, [] { return byte_size(DType::kF4, {3}); }));
   EXPECT_TRUE(
       throws(ErrorCode::kInvalid, {"shape"}, [] { return element_count({1LL << 40, 1LL << 40}); }));
+}
+
+TEST(TextFile, DecodesEveryUnicodeFormAndLeavesOtherBytesAlone) {
+  using namespace std::string_literals;
+  const std::string text = "a:\xC3\xA9\xF0\x9F\x98\x80";
+  const std::string little = "a\0:\0\xE9\0\x3D\xD8\0\xDE"s;
+  const std::string big = "\0a\0:\0\xE9\xD8\x3D\xDE\0"s;
+  for (const std::string& bytes :
+       {text, "\xEF\xBB\xBF" + text, little, big, "\xFF\xFE" + little, "\xFE\xFF" + big}) {
+    EXPECT_EQ(decode_text(bytes), text) << testing::PrintToString(bytes);
+  }
+  for (const char* empty : {"", "\xEF\xBB\xBF", "\xFF\xFE", "\xFE\xFF"}) {
+    EXPECT_EQ(decode_text(empty), "");
+  }
+  for (const char* same : {"a", "ab", "abc", "# caf\xE9\nb"}) EXPECT_EQ(decode_text(same), same);
+  for (const std::string& other : {"abc\0d"s, little + "\0\0"s + little, little.substr(0, 8)}) {
+    EXPECT_EQ(decode_text(other), std::nullopt) << testing::PrintToString(other);
+  }
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // The parts of the object stores that need no server. Nothing here opens a connection.
 #include <atomic>
+#include <boost/crc.hpp>
 #include <random>
 
 #include "base/parallel.h"
@@ -49,14 +50,16 @@ class Cloud : public testing::Test {
   test::TempFolder home;
 };
 
-TEST_F(Cloud, Crc32cHasTheKnownValueOnEitherPathInAnyPieces) {
+TEST_F(Cloud, Crc32cHasTheKnownValueInAnyPieces) {
   EXPECT_EQ(crc32c(bytes_of("123456789")), 0xE3069283);
   EXPECT_EQ(crc32c_text(0xE3069283), "4waSgw==");
   std::string text;
-  for (int size = 0; size < 100; ++size, text += static_cast<char>(random())) {
+  for (int size = 0; size < 5000; ++size, text += static_cast<char>(random())) {
     const Bytes bytes = bytes_of(text);
     const std::size_t cut = random() % (bytes.size() + 1);
-    EXPECT_EQ(crc32c(bytes.subspan(cut), crc32c(bytes.first(cut))), crc32c_portable(bytes));
+    boost::crc_optimal<32, 0x1EDC6F41, 0xFFFFFFFF, 0xFFFFFFFF, true, true> portable;
+    portable.process_bytes(bytes.data(), bytes.size());
+    EXPECT_EQ(crc32c(bytes.subspan(cut), crc32c(bytes.first(cut))), portable.checksum());
   }
 }
 

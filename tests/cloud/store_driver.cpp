@@ -47,7 +47,7 @@ Json sign(const Json& call) {
   const auto text = [&](const char* name) { return call.at(name).get<std::string>(); };
   auto headers = call.at("headers").get<cloud::Fields>();
   const auto query = call.at("query").get<cloud::Fields>();
-  const std::string path = cloud::url_encode(text("path"), "/");
+  const std::string path = url_encode(text("path"), "/");
   cloud::sign_v4({text("method"), path, query, text("hash"), text("region"), "s3",
                   call.at("unix_ms").get<std::int64_t>()},
                  {"", text("key_id"), text("secret"), text("token")}, headers);

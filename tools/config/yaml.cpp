@@ -1,17 +1,16 @@
 #include "tools/config/yaml.h"
 
-#include <iconv.h>
 #include <stepwell/text.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/exceptions.h>
 #include <yaml-cpp/parser.h>
 
 #include <cerrno>
-#include <fstream>
 #include <map>
 #include <sstream>
 
 #include "base/error.h"
+#include "base/text_file.h"
 #include "models/invalid.h"
 
 namespace stepwell::config {
@@ -20,32 +19,11 @@ namespace {
 using models::invalid;
 using Kind = YamlNode::Kind;
 
-std::string from_utf16(std::string bytes, const char* encoding, const std::string& source) {
-  std::string text(2 * bytes.size(), '\0');
-  char* in = bytes.data();
-  char* out = text.data();
-  std::size_t in_left = bytes.size();
-  std::size_t out_left = text.size();
-  iconv_t converter = iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<std::intptr_t>(converter) != -1) {
-    iconv(converter, &in, &in_left, &out, &out_left);
-    iconv_close(converter);
-  }
-  if (in_left != 0) throw invalid("{} cannot be read as UTF-16; save it as UTF-8", source);
-  text.resize(text.size() - out_left);
-  return text;
-}
-
-// UTF-8 without a byte order mark, and with a line feed for every line end.
+// UTF-8, with a line feed for every line end.
 std::string decode(std::string_view bytes, const std::string& source) {
-  std::string text(bytes);
-  if (bytes.starts_with("\xFF\xFE") || bytes.find('\0') == 1) {
-    text = from_utf16(std::move(text), "UTF-16LE", source);
-  } else if (bytes.starts_with("\xFE\xFF") || bytes.starts_with('\0')) {
-    text = from_utf16(std::move(text), "UTF-16BE", source);
-  }
-  if (text.find('\0') != std::string::npos) throw invalid("{} is not a text file of YAML", source);
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  std::optional<std::string> decoded = decode_text(bytes);
+  if (!decoded) throw invalid("{} is not a text file of YAML; save it as UTF-8", source);
+  std::string& text = *decoded;
   if (text.ends_with('\x1A')) text.pop_back();  // how DOS tools end a file
   text += '\n';
   std::string result;
@@ -218,15 +196,9 @@ YamlNode::Pointer parse_yaml(std::string_view bytes, const std::string& source) 
 }
 
 std::string read_config_file(const std::filesystem::path& file) {
-  std::string bytes(kMaxConfigBytes + 1, '\0');
-  std::ifstream stream(file, std::ios::binary);
-  stream.read(bytes.data(), std::ssize(bytes));
-  if (!stream && !stream.eof()) {
-    const std::string cause = errno_text(errno);
-    throw invalid("cannot read the config {}: {}", file.string(), cause);
-  }
-  bytes.resize(static_cast<std::size_t>(stream.gcount()));
-  return bytes;
+  if (auto bytes = read_up_to(file, kMaxConfigBytes)) return std::move(*bytes);
+  const std::string cause = errno_text(errno);
+  throw invalid("cannot read the config {}: {}", file.string(), cause);
 }
 
 std::string yaml_quoted(std::string_view text) {

@@ -134,7 +134,7 @@ class TrialAttempt {
 
   TrialReport run_command() {
     const Instant began = site_.env.clock->now();
-    const launch::Invocation invocation =
+    const Invocation invocation =
         trial_invocation(order_, store_->url(""), store_->size(entry_key(1)).has_value(), slot_);
     std::optional<TrialProcess> process;
     try {

@@ -5,6 +5,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
+#include "base/text_file.h"
 #include "base/words.h"
 
 namespace stepwell::sweep {
@@ -62,7 +63,7 @@ void ScoreReader::feed(std::string_view output) {
 
 Score ScoreReader::score() const {
   const std::string& whole = current_.empty() ? last_ : current_;
-  const std::string_view line = without_bom(whole);
+  const std::string line = decode_text(whole).value_or(whole);
   if (!line.starts_with('{')) {
     if (!trimmed(line).ends_with('}')) return {};
     return {{}, "the last line is no score; print the JSON object on one line, with nothing else"};

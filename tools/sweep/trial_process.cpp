@@ -44,13 +44,13 @@ void append_bounded(std::string& kept, std::string_view more, std::size_t limit)
 
 }  // namespace
 
-launch::Invocation trial_invocation(const TrialOrder& order, const std::string& run,
-                                    bool run_exists, const SlotPlace& slot) {
-  launch::Invocation invocation{order.words,
-                                {{"STEPWELL_RUN", run},
-                                 {"STEPWELL_PARAMS", params_to_json(order.params)},
-                                 {"STEPWELL_SLOT", std::to_string(slot.number)}},
-                                variables_of_the_job()};
+Invocation trial_invocation(const TrialOrder& order, const std::string& run, bool run_exists,
+                            const SlotPlace& slot) {
+  Invocation invocation{order.words,
+                        {{"STEPWELL_RUN", run},
+                         {"STEPWELL_PARAMS", params_to_json(order.params)},
+                         {"STEPWELL_SLOT", std::to_string(slot.number)}},
+                        variables_of_the_job()};
   if (order.built_in) {
     invocation.words.insert(invocation.words.begin(), slot.program);
   } else if (!environment_variable("OMP_NUM_THREADS")) {
@@ -61,7 +61,7 @@ launch::Invocation trial_invocation(const TrialOrder& order, const std::string& 
   return invocation;
 }
 
-TrialProcess::TrialProcess(const launch::Invocation& invocation, std::string earlier_output)
+TrialProcess::TrialProcess(const Invocation& invocation, std::string earlier_output)
     : command_(invocation, std::bind_front(&TrialProcess::keep, this), {}),
       output_(std::move(earlier_output)) {}
 

@@ -19,13 +19,13 @@ struct SlotPlace {
 };
 
 // The command as a trial gets it: alone, whatever launcher started the sweep.
-[[nodiscard]] launch::Invocation trial_invocation(const TrialOrder& order, const std::string& run,
-                                                  bool run_exists, const SlotPlace& slot);
+[[nodiscard]] Invocation trial_invocation(const TrialOrder& order, const std::string& run,
+                                          bool run_exists, const SlotPlace& slot);
 
 // A trial's command while it runs, and the end of what it has printed.
 class TrialProcess {
  public:
-  TrialProcess(const launch::Invocation& invocation, std::string earlier_output);
+  TrialProcess(const Invocation& invocation, std::string earlier_output);
 
   // Waits a little for output. False once the command is over.
   [[nodiscard]] bool advance(StopLevel stop);

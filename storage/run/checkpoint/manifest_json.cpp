@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <limits>
 #include <map>
 
@@ -74,8 +73,7 @@ std::string tensor_json(const TensorEntry& tensor, const TablePlace* place) {
 std::string metadata_json(const Settings::value_type& item) {
   const auto& [key, value] = item;
   if (is_utf8(value)) return json_string(key) + ":" + json_string(value);
-  const auto digits = [](unsigned char c) { return fmt::format("{:02x}", c); };
-  return fmt::format(R"({}:{{"hex":"{}"}})", json_string(key), json_list(value, digits, ""));
+  return fmt::format(R"({}:{{"hex":"{}"}})", json_string(key), to_hex(value));
 }
 
 // One line for each file and tensor, for grep and diff.
@@ -149,7 +147,7 @@ class Decoder {
     manifest.id = *id;
     for (const auto [key, value] : object(root_, "metadata")) {
       manifest.metadata[std::string(key)] =
-          value.is_object() ? from_hex(value) : std::string(as_text(value, "metadata"));
+          value.is_object() ? read_hex(value) : std::string(as_text(value, "metadata"));
     }
     for (const auto [key, value] : object(root_, "metrics")) {
       manifest.metrics[std::string(key)] = as_metric(value);
@@ -267,18 +265,9 @@ class Decoder {
     return static_cast<Enum>(found - names.begin());
   }
 
-  [[nodiscard]] std::string from_hex(JsonView parent) const {
-    const std::string_view hex = text(parent, "hex");
-    if (hex.size() % 2 != 0 || hex.find_first_not_of("0123456789abcdef") != std::string::npos) {
-      wrong("hex", "pairs of hexadecimal digits");
-    }
-    std::string bytes;
-    for (std::size_t i = 0; i < hex.size(); i += 2) {
-      unsigned char byte = 0;
-      std::from_chars(&hex[i], &hex[i] + 2, byte, 16);
-      bytes += static_cast<char>(byte);
-    }
-    return bytes;
+  [[nodiscard]] std::string read_hex(JsonView parent) const {
+    if (std::optional<std::string> bytes = from_hex(text(parent, "hex"))) return std::move(*bytes);
+    wrong("hex", "pairs of hexadecimal digits");
   }
 
   [[nodiscard]] FileEntry read_file(JsonView json) const {

@@ -1,9 +1,10 @@
 #include "storage/run/curves/event_file.h"
 
 #include <bit>
-#include <boost/crc.hpp>
 #include <cmath>
 #include <optional>
+
+#include "base/hash.h"
 
 namespace stepwell {
 namespace {
@@ -24,9 +25,7 @@ constexpr char kValueSimple = (2 << 3) | 5;
 constexpr char kSessionStart = 1;
 
 std::uint32_t masked_crc(std::string_view bytes) {
-  boost::crc_optimal<32, 0x1EDC6F41, 0xFFFFFFFF, 0xFFFFFFFF, true, true> crc32c;
-  crc32c.process_bytes(bytes.data(), bytes.size());
-  return std::rotr(static_cast<std::uint32_t>(crc32c.checksum()), 15) + 0xa282ead8U;
+  return std::rotr(crc32c(bytes_of(bytes)), 15) + 0xa282ead8U;
 }
 
 template <typename Number>

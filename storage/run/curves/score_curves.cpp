@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <charconv>
 
 #include "base/hash.h"
+#include "base/text.h"
+#include "storage/stores/percent_coding.h"
 
 namespace stepwell {
 namespace {
@@ -14,19 +15,6 @@ constexpr std::size_t kLongestFolderName = 200;
 
 // Another process may write between one look and the next.
 constexpr int kScoreRounds = 3;
-
-std::string unescaped(std::string_view name) {
-  std::string plain;
-  for (std::size_t i = 0; i < name.size(); ++i) {
-    unsigned byte = static_cast<unsigned char>(name[i]);
-    if (byte == '%' && i + 2 < name.size()) {
-      std::from_chars(&name[i + 1], &name[i + 2] + 1, byte, 16);
-      i += 2;
-    }
-    plain += static_cast<char>(byte);
-  }
-  return plain;
-}
 
 // As the files hold them, and with NaN equal to itself.
 bool same_points(const CurveTable::value_type& a, const CurveTable::value_type& b) {
@@ -41,12 +29,7 @@ bool same_points(const CurveTable::value_type& a, const CurveTable::value_type& 
 }  // namespace
 
 std::string score_folder(std::string_view evaluator) {
-  std::string name(kScorePrefix);
-  for (const char c : evaluator) {
-    const bool plain = (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') ||
-                       c == '-' || c == '_' || c == '.';
-    name += plain ? std::string(1, c) : fmt::format("%{:02X}", static_cast<unsigned char>(c));
-  }
+  std::string name = std::string(kScorePrefix) + replaced(url_encode(evaluator), "~", "%7E");
   if (name.size() > kLongestFolderName) {
     name = name.substr(0, kLongestFolderName) + '~' + hash_text(evaluator).hex();
   }
@@ -60,7 +43,7 @@ std::map<std::string, std::string> list_score_folders(Store& store) {
       continue;
     }
     folders[fmt::format("{}/{}", kCurvesFolder, item.name)] =
-        unescaped(std::string_view(item.name).substr(kScorePrefix.size()));
+        url_decode(std::string_view(item.name).substr(kScorePrefix.size()));
   }
   return folders;
 }

@@ -5,13 +5,6 @@
 #include <openssl/hmac.h>
 #include <openssl/pem.h>
 
-#include <array>
-#include <cstring>
-
-#if defined(__x86_64__)
-#include <nmmintrin.h>
-#endif
-
 #include "base/error.h"
 #include "storage/stores/cloud/encoding.h"
 
@@ -32,33 +25,6 @@ void require(bool worked, std::string_view algorithm) {
   throw make_error(ErrorCode::kFailed, "OpenSSL cannot compute {}; check its configuration",
                    algorithm);
 }
-
-using CrcTables = std::array<std::array<std::uint32_t, 256>, 8>;
-
-// Table k advances a byte that has k more bytes after it.
-constexpr CrcTables kCrcTables = [] {
-  CrcTables tables{};
-  for (std::uint32_t byte = 0; byte < 256; ++byte) {
-    std::uint32_t crc = byte;
-    for (auto& table : tables) {
-      for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1) ^ ((crc & 1) != 0 ? 0x82F63B78 : 0);
-      table[byte] = crc;
-    }
-  }
-  return tables;
-}();
-
-#if defined(__x86_64__)
-[[gnu::target("sse4.2")]] std::uint32_t crc32c_sse42(Bytes bytes, std::uint32_t crc) {
-  std::uint64_t state = ~crc;
-  for (; bytes.size() >= 8; bytes = bytes.subspan(8)) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, bytes.data(), 8);
-    state = _mm_crc32_u64(state, word);
-  }
-  return crc32c_portable(bytes, ~static_cast<std::uint32_t>(state));
-}
-#endif
 
 }  // namespace
 
@@ -121,29 +87,6 @@ std::optional<std::string> sign_rs256(std::string_view pem, std::string_view tex
           "an RSA signature");
   signature.resize(size);
   return signature;
-}
-
-std::uint32_t crc32c_portable(Bytes bytes, std::uint32_t crc) {
-  crc = ~crc;
-  for (; bytes.size() >= 8; bytes = bytes.subspan(8)) {
-    std::uint64_t carried = crc;
-    crc = 0;
-#pragma GCC unroll 8
-    for (std::size_t i = 0; i < 8; ++i, carried >>= 8) {
-      crc ^= kCrcTables[7 - i][(carried ^ std::to_integer<std::uint64_t>(bytes[i])) & 0xFF];
-    }
-  }
-  for (const std::byte byte : bytes) {
-    crc = (crc >> 8) ^ kCrcTables[0][(crc ^ std::to_integer<std::uint32_t>(byte)) & 0xFF];
-  }
-  return ~crc;
-}
-
-std::uint32_t crc32c(Bytes bytes, std::uint32_t crc) {
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("sse4.2")) return crc32c_sse42(bytes, crc);
-#endif
-  return crc32c_portable(bytes, crc);
 }
 
 std::string crc32c_text(std::uint32_t crc) {

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/bytes.h"
+#include "base/hash.h"
 
 struct evp_md_ctx_st;
 
@@ -29,10 +29,6 @@ class Sha256 {
 
 // Nothing if `pem` is not an unencrypted RSA private key.
 [[nodiscard]] std::optional<std::string> sign_rs256(std::string_view pem, std::string_view text);
-
-// `crc` is the result for the bytes before these. Uses the processor's instruction if it has one.
-[[nodiscard]] std::uint32_t crc32c(Bytes bytes, std::uint32_t crc = 0);
-[[nodiscard]] std::uint32_t crc32c_portable(Bytes bytes, std::uint32_t crc = 0);
 
 // Big-endian, in base64, as both S3 and GCS write it.
 [[nodiscard]] std::string crc32c_text(std::uint32_t crc);

@@ -4,20 +4,12 @@
 #include <openssl/evp.h>
 
 #include <algorithm>
-#include <charconv>
 #include <ctime>
-
-#include "base/text.h"
 
 namespace stepwell::cloud {
 namespace {
 
 constexpr std::string_view kSpaces = " \t\r\n";
-
-bool is_unreserved(char c) {
-  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '-' ||
-         c == '.' || c == '_' || c == '~';
-}
 
 // Servers echo tokens cut short or wrapped, so any long enough piece of one counts.
 void mark_pieces(std::string_view text, std::string_view secret, std::vector<bool>& hidden) {
@@ -46,32 +38,7 @@ std::string field(const Fields& fields, std::string_view name) {
   return found == fields.end() ? std::string() : found->second;
 }
 
-std::string url_encode(std::string_view text, std::string_view keep) {
-  std::string encoded;
-  for (const char c : text) {
-    if (is_unreserved(c) || keep.find(c) != std::string_view::npos) {
-      encoded += c;
-    } else {
-      encoded += fmt::format("%{:02X}", static_cast<unsigned char>(c));
-    }
-  }
-  return encoded;
-}
-
-std::string url_decode(std::string_view text) {
-  std::string decoded;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    unsigned char byte = 0;
-    if (text[i] == '%' && i + 2 < text.size() &&
-        std::from_chars(&text[i + 1], &text[i + 1] + 2, byte, 16).ptr == &text[i + 1] + 2) {
-      decoded += static_cast<char>(byte);
-      i += 2;
-    } else {
-      decoded += text[i] == '+' ? ' ' : text[i];
-    }
-  }
-  return decoded;
-}
+std::string form_decode(std::string_view text) { return url_decode(replaced(text, "+", " ")); }
 
 std::string encode_query(const Fields& fields) {
   Fields encoded;
@@ -81,12 +48,6 @@ std::string encode_query(const Fields& fields) {
     query += fmt::format("{}{}={}", query.empty() ? "" : "&", name, value);
   }
   return query;
-}
-
-std::string hex(std::string_view bytes) {
-  std::string digits;
-  for (const char c : bytes) digits += fmt::format("{:02x}", static_cast<unsigned char>(c));
-  return digits;
 }
 
 std::string base64(std::string_view bytes) {
@@ -104,12 +65,6 @@ std::string base64_url(std::string_view bytes) {
   std::ranges::replace(text, '/', '_');
   std::erase(text, '=');
   return text;
-}
-
-std::string_view trim(std::string_view text) {
-  const std::size_t first = text.find_first_not_of(kSpaces);
-  if (first == std::string_view::npos) return {};
-  return text.substr(first, text.find_last_not_of(kSpaces) - first + 1);
 }
 
 std::optional<std::uint64_t> parse_size(std::string_view text) {
@@ -135,7 +90,7 @@ std::optional<std::int64_t> parse_iso_time(const std::string& text) {
 std::string quotable(std::string_view text, const std::vector<std::string>& secrets) {
   constexpr std::size_t kLongest = 600;
   // Look a little further than is shown, so that no secret is cut too short to be known.
-  text = trim(text).substr(0, kLongest + 200);
+  text = trimmed(text).substr(0, kLongest + 200);
   std::vector<bool> hidden(text.size());
   for (const std::string& secret : secrets) {
     mark_pieces(text, secret, hidden);

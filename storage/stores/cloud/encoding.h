@@ -7,6 +7,9 @@
 #include <string_view>
 #include <vector>
 
+#include "base/text.h"
+#include "storage/stores/percent_coding.h"
+
 namespace stepwell::cloud {
 
 // Query parameters, form fields or headers. Header names are lower case.
@@ -15,20 +18,14 @@ using Fields = std::map<std::string, std::string, std::less<>>;
 // Empty if there is no such field.
 [[nodiscard]] std::string field(const Fields& fields, std::string_view name);
 
-// Percent-encodes all but letters, digits, "-._~" and the characters in `keep`.
-[[nodiscard]] std::string url_encode(std::string_view text, std::string_view keep = {});
-
-// Also reads "+" as a space, as S3's listings write it.
-[[nodiscard]] std::string url_decode(std::string_view text);
+// Percent-decodes, and reads "+" as a space, as S3's listings write it.
+[[nodiscard]] std::string form_decode(std::string_view text);
 
 // "a=1&b=", sorted by encoded name.
 [[nodiscard]] std::string encode_query(const Fields& fields);
 
-[[nodiscard]] std::string hex(std::string_view bytes);
 [[nodiscard]] std::string base64(std::string_view bytes);
 [[nodiscard]] std::string base64_url(std::string_view bytes);
-
-[[nodiscard]] std::string_view trim(std::string_view text);
 
 // The whole of `text` as a size or an offset.
 [[nodiscard]] std::optional<std::uint64_t> parse_size(std::string_view text);

@@ -195,7 +195,7 @@ class Exchange {
       response_.status = static_cast<int>(parse_integer(status).value_or(0));
     } else if (const std::size_t colon = line.find(':'); colon != std::string_view::npos) {
       const std::string name = to_lower(line.substr(0, colon));
-      const std::string& value = response_.headers[name] = trim(line.substr(colon + 1));
+      const std::string& value = response_.headers[name] = trimmed(line.substr(colon + 1));
       if (const auto date = name == "date" ? parse_http_date(value) : std::nullopt) {
         response_.clock_offset_ms = *date - clock_.unix_ms();
       }

@@ -5,12 +5,11 @@
 
 #include <array>
 #include <cerrno>
-#include <cstdio>
-#include <memory>
 
 #include "base/bytes.h"
 #include "base/error.h"
 #include "base/text.h"
+#include "base/text_file.h"
 
 namespace stepwell::cloud {
 namespace {
@@ -40,7 +39,7 @@ Variables Variables::of_process() {
 }
 
 std::string Variables::get(std::string_view name) const {
-  return std::string(trim(field(values_, name)));
+  return std::string(trimmed(field(values_, name)));
 }
 
 bool Variables::is_true(std::string_view name) const {
@@ -65,23 +64,12 @@ std::optional<std::string> read_settings_file(const std::string& path) {
   const auto unreadable = [&](std::string_view why) {
     return make_error(ErrorCode::kInvalid, "cannot read {}: {}", printable(path), why);
   };
-  const auto close = [](std::FILE* opened) { (void)std::fclose(opened); };
-  const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path.c_str(), "re"));
-  if (!file) {
-    if (errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG) return std::nullopt;
-    throw unreadable(errno_text(errno));
-  }
-  std::string text;
-  std::array<char, 16 * kKiB> block{};
-  while (std::feof(file.get()) == 0) {
-    const std::size_t count = std::fread(block.data(), 1, block.size(), file.get());
-    if (std::ferror(file.get()) != 0) throw unreadable(errno_text(errno));
-    text.append(block.data(), count);
-    if (text.size() > kLargestFile) throw unreadable("it is larger than 16 MiB");
-  }
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  if (text.find('\0') != std::string::npos) throw unreadable("it is UTF-16; save it as UTF-8");
-  return text;
+  const std::optional<std::string> bytes = read_up_to(path, kLargestFile);
+  if (!bytes && (errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG)) return std::nullopt;
+  if (!bytes) throw unreadable(errno_text(errno));
+  if (bytes->size() > kLargestFile) throw unreadable("it is larger than 16 MiB");
+  if (std::optional<std::string> text = decode_text(*bytes)) return text;
+  throw unreadable("it is not text; save it as UTF-8");
 }
 
 std::string read_named_file(const std::string& path, std::string_view setting) {

@@ -127,22 +127,16 @@ Error describe(const CallFailed& failure, std::string_view action, std::string_v
                     errno_text(failure.number), failure.call, advice);
 }
 
-Descriptor::~Descriptor() {
-  // Callers look at errno after their descriptors have gone.
-  const int before = errno;
-  if (number_ >= 0) ::close(number_);
-  errno = before;
-}
-
-struct stat Descriptor::status() const {
+struct stat status_of(const Descriptor& file) {
   struct stat found{};
-  if (uninterrupted([&] { return fstat(number_, &found); }) != 0) throw CallFailed("stat", errno);
+  if (uninterrupted([&] { return fstat(file.get(), &found); }) != 0)
+    throw CallFailed("stat", errno);
   return found;
 }
 
-void Descriptor::close_checked() {
+void close_checked(Descriptor& file) {
   // Linux frees the number whatever close says, so it is never repeated.
-  if (::close(release()) != 0 && errno != EINTR) throw CallFailed("close", errno);
+  if (::close(file.release()) != 0 && errno != EINTR) throw CallFailed("close", errno);
 }
 
 Descriptor open_at(int folder, const std::string& name, int flags) {
@@ -198,7 +192,7 @@ bool link_durably(const Descriptor& from_folder, const std::string& from, const 
     struct stat found{};
     // NFS may have repeated a request that worked.
     const bool linked = fstatat(folder.get(), name.c_str(), &found, AT_SYMLINK_NOFOLLOW) == 0 &&
-                        same_file(found, file.status());
+                        same_file(found, status_of(file));
     if (!linked && cause == ENOENT) return false;
     if (!linked) throw CallFailed("linkat", cause);
   }
@@ -230,17 +224,17 @@ TemporaryFile::~TemporaryFile() {
 }
 
 void TemporaryFile::fill(const ByteSource& source) {
-  identity_ = file_.status();
+  identity_ = status_of(file_);
   write_fully(file_, source);
-  file_.close_checked();
+  close_checked(file_);
 }
 
 void TemporaryFile::fill_durably(const ByteSource& source) {
-  identity_ = file_.status();
+  identity_ = status_of(file_);
   write_fully(file_, source);
   // After any other failure a second fsync can pass with the data gone, so the file is given up.
   if (uninterrupted([&] { return fsync(file_.get()); }) != 0) throw CallFailed("fsync", errno);
-  file_.close_checked();
+  close_checked(file_);
 }
 
 // When NFS loses the reply to a link or rename, the repeated request fails although the first one

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <utility>
 
+#include "base/descriptor.h"
 #include "storage/stores/store.h"
 
 // System calls on single files, with their interruptions and short counts dealt with.
@@ -55,28 +56,10 @@ auto uninterrupted(const Call& call) {
 
 [[nodiscard]] inline bool means_absent(int number) { return number == ENOENT || number == ENOTDIR; }
 
-class Descriptor {
- public:
-  Descriptor() = default;
-  explicit Descriptor(int number) : number_(number) {}
-  ~Descriptor();
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
-    std::swap(number_, other.number_);
-    return *this;
-  }
+[[nodiscard]] struct stat status_of(const Descriptor& file);
 
-  [[nodiscard]] int get() const { return number_; }
-  [[nodiscard]] explicit operator bool() const { return number_ >= 0; }
-  [[nodiscard]] int release() { return std::exchange(number_, -1); }
-  [[nodiscard]] struct stat status() const;
-
-  // NFS reports failed writes here.
-  void close_checked();
-
- private:
-  int number_ = -1;
-};
+// NFS reports failed writes here.
+void close_checked(Descriptor& file);
 
 // Invalid on failure, with errno set. Never inherited by child processes.
 [[nodiscard]] Descriptor open_at(int folder, const std::string& name, int flags);

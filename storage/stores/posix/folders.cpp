@@ -85,10 +85,10 @@ void sync_folder(const Descriptor& folder) {
 // Any of the run's parents may be new, made a moment ago by another process, so all on this file
 // system are synced, short of one that this user may not even read.
 void sync_parents(const Descriptor& root) {
-  struct stat below = root.status();
+  struct stat below = status_of(root);
   Descriptor parent = open_at(root.get(), "..", kFolderFlags);
   while (parent) {
-    const struct stat here = parent.status();
+    const struct stat here = status_of(parent);
     if (here.st_dev != below.st_dev || same_file(here, below)) return;
     sync_folder(parent);
     below = here;
@@ -181,7 +181,7 @@ FolderChain FolderChain::make(const std::string& root, std::string_view folder) 
 void FolderSyncer::sync(const FolderChain& chain) {
   sync_folder(chain.last());
   for (std::size_t i = chain.folders.size(); i-- > 0;) {
-    if (name_is_durable(chain.folders[i].status())) continue;
+    if (name_is_durable(status_of(chain.folders[i]))) continue;
     if (i > 0) {
       sync_folder(chain.folders[i - 1]);
     } else {
@@ -204,7 +204,7 @@ bool FolderSyncer::name_is_durable(const struct stat& folder) {
 void FolderSyncer::remember(const Descriptor& folder) {
   Descriptor copy(fcntl(folder.get(), F_DUPFD_CLOEXEC, 0));
   if (!copy) return;
-  const struct stat identity = copy.status();
+  const struct stat identity = status_of(copy);
   const std::lock_guard lock(mutex_);
   known_.push_front({std::move(copy), identity});
   if (known_.size() > kKnownFolders) known_.pop_back();

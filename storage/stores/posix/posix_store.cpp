@@ -66,7 +66,7 @@ std::optional<OpenFile> open_object(const std::string& path, std::size_t root_si
   }
   if (!file && means_absent(errno)) return std::nullopt;
   if (!file) throw CallFailed("open", errno);
-  const struct stat found = file.status();
+  const struct stat found = status_of(file);
   if (!S_ISREG(found.st_mode)) return std::nullopt;
   return OpenFile{std::move(file), static_cast<std::uint64_t>(found.st_size)};
 }
@@ -121,7 +121,7 @@ void overwrite_in_place(const Descriptor& folder, const std::string& name,
       0) {
     throw CallFailed("truncate", errno);
   }
-  file.close_checked();
+  close_checked(file);
 }
 
 class PosixStore final : public Store {
@@ -186,9 +186,9 @@ class PosixStore final : public Store {
       Descriptor file =
           open_at(chain.last().get(), name_of(key), O_WRONLY | O_CREAT | O_NOFOLLOW | O_NONBLOCK);
       if (!file) throw CallFailed("open", errno);
-      const auto held = std::min(static_cast<std::size_t>(file.status().st_size), content.size());
+      const auto held = std::min(static_cast<std::size_t>(status_of(file).st_size), content.size());
       write_at(file, held, bytes_of(content.substr(held)));
-      file.close_checked();
+      close_checked(file);
     });
   }
 
@@ -209,7 +209,7 @@ class PosixStore final : public Store {
     return retrying(Retry::kStale, "read", path, [&]() -> std::optional<std::string> {
       const auto file = open_object(path, root_.size());
       if (!file) return std::nullopt;
-      const struct stat found = file->descriptor.status();
+      const struct stat found = status_of(file->descriptor);
       return fmt::format("{} {} {}.{}", found.st_ino, found.st_size, found.st_mtim.tv_sec,
                          found.st_mtim.tv_nsec);
     });

@@ -13,14 +13,14 @@ namespace {
 constexpr int kMostNewTokens = 3;
 
 bool is_json_object(std::string_view text) {
-  return trim(text).starts_with('{') && Json::accept(text);
+  return trimmed(text).starts_with('{') && Json::accept(text);
 }
 
 }  // namespace
 
 std::string gcs_message(const HttpResponse& response) {
   if (!is_json_object(response.body)) {
-    const bool is_page = trim(response.body).starts_with('<');
+    const bool is_page = trimmed(response.body).starts_with('<');
     return response.ok() || is_page ? "" : response.body;
   }
   const Json body = parse_json(response.body, ErrorCode::kStorage, "the server's answer");

@@ -87,7 +87,7 @@ Credential from_file(const Call& parent, const std::string& path, std::string_vi
     session.learn_date(response);
     if (response.ok()) return from_answer(call, source, response);
     Fields problem;
-    if (Json::accept(response.body) && trim(response.body).starts_with('{')) {
+    if (Json::accept(response.body) && trimmed(response.body).starts_with('{')) {
       problem = json_fields(response.body, ErrorCode::kDenied, "the token server's answer");
     }
     const std::string cause =

@@ -74,7 +74,7 @@ class Upload {
     if (const std::size_t at = url.query.find("upload_id="); at != std::string::npos) {
       const std::string id = url.query.substr(at + 10, url.query.find('&', at) - at - 10);
       call_.hide(id);
-      call_.hide(url_decode(id));
+      call_.hide(form_decode(id));
     }
   }
 

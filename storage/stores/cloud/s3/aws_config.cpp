@@ -11,9 +11,9 @@ namespace {
 std::string_view without_comment(std::string_view value) {
   for (std::size_t i = 1; i < value.size(); ++i) {
     const bool after_space = value[i - 1] == ' ' || value[i - 1] == '\t';
-    if (after_space && (value[i] == '#' || value[i] == ';')) return trim(value.substr(0, i));
+    if (after_space && (value[i] == '#' || value[i] == ';')) return trimmed(value.substr(0, i));
   }
-  return trim(value);
+  return trimmed(value);
 }
 
 std::string_view without_quotes(std::string_view text) {
@@ -24,10 +24,10 @@ std::string_view without_quotes(std::string_view text) {
 
 // `profile  "my name"` as `profile my name`.
 std::string section_name(std::string_view text) {
-  text = trim(text);
+  text = trimmed(text);
   const std::size_t space = text.find_first_of(" \t");
   if (space == std::string_view::npos) return std::string(text);
-  return fmt::format("{} {}", text.substr(0, space), without_quotes(trim(text.substr(space))));
+  return fmt::format("{} {}", text.substr(0, space), without_quotes(trimmed(text.substr(space))));
 }
 
 IniSections read_ini(const Variables& variables, std::string_view name, const std::string& path) {
@@ -51,7 +51,7 @@ IniSections parse_aws_ini(std::string_view text, std::string_view path) {
     const std::string_view raw = text.substr(0, text.find_first_of("\r\n"));
     text.remove_prefix(raw.size());
     text.remove_prefix(text.starts_with("\r\n") ? 2 : std::min<std::size_t>(text.size(), 1));
-    const std::string_view line = trim(raw);
+    const std::string_view line = trimmed(raw);
     if (line.empty() || line[0] == '#' || line[0] == ';') continue;
 
     const std::size_t end = line[0] == '[' ? line.find(']') : line.find_first_of("=:");
@@ -65,11 +65,11 @@ IniSections parse_aws_ini(std::string_view text, std::string_view path) {
       parent.clear();
       continue;
     }
-    const std::string key = to_lower(trim(line.substr(0, end)));
+    const std::string key = to_lower(trimmed(line.substr(0, end)));
     const std::string_view rest = line.substr(end + 1);
     // A command keeps its own quotes and its "#".
     const std::string_view value =
-        key == "credential_process" ? trim(rest) : without_quotes(without_comment(rest));
+        key == "credential_process" ? trimmed(rest) : without_quotes(without_comment(rest));
     const std::size_t indent = raw.find_first_not_of(" \t");
     if (!parent.empty() && indent > parent_indent) {
       (*section)[fmt::format("{}.{}", parent, key)] = value;

@@ -178,7 +178,7 @@ class Sources {
                                            const std::string& file,
                                            std::string_view setting) const {
     form["Action"] = "AssumeRoleWithWebIdentity";
-    form["WebIdentityToken"] = trim(read_named_file(variables_.expand_home(file), setting));
+    form["WebIdentityToken"] = trimmed(read_named_file(variables_.expand_home(file), setting));
     return ask_sts(source, std::move(form), std::nullopt);
   }
 
@@ -203,7 +203,7 @@ class Sources {
         call.hide(signer->secret);
         call.hide(signer->token);
         call.hide(sign_v4(
-            {"POST", url.path, {}, hex(sha256(text)), region, "sts", session.server_unix_ms()},
+            {"POST", url.path, {}, to_hex(sha256(text)), region, "sts", session.server_unix_ms()},
             *signer, request.headers));
       }
       const HttpResponse response = call.send(request);
@@ -216,7 +216,7 @@ class Sources {
       if (response.ok()) {
         Fields fields;
         for (const pugi::xml_node node : find("Credentials")) {
-          fields[node.name()] = trim(node.child_value());
+          fields[node.name()] = trimmed(node.child_value());
         }
         return from_fields(call, source, fields);
       }
@@ -250,7 +250,7 @@ class Sources {
     std::string token = variables_.get("AWS_CONTAINER_AUTHORIZATION_TOKEN");
     constexpr std::string_view kTokenFile = "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE";
     if (const std::string file = variables_.get(kTokenFile); !file.empty()) {
-      token = trim(read_named_file(file, kTokenFile));
+      token = trimmed(read_named_file(file, kTokenFile));
     }
     const HttpRequest request{.url = url.text(),
                               .headers = {{"authorization", token}},
@@ -284,14 +284,14 @@ class Sources {
     }
     HttpRequest request{.url = base + "/latest/meta-data/iam/security-credentials/",
                         .direct = true};
-    request.headers["x-aws-ec2-metadata-token"] = trim(body_of_success(call, ask_token));
+    request.headers["x-aws-ec2-metadata-token"] = trimmed(body_of_success(call, ask_token));
     const HttpResponse roles = call.send_until_answered(request);
     if (roles.status == 404) {
       instance_note_ = " (this instance has none)";
       return std::nullopt;
     }
     if (!roles.ok()) throw call.error(ErrorCode::kDenied, call.describe(roles));
-    request.url += url_encode(trim(roles.body.substr(0, roles.body.find('\n'))), "+=,@");
+    request.url += url_encode(trimmed(roles.body.substr(0, roles.body.find('\n'))), "+=,@");
     return from_json(call, source, body_of_success(call, request));
   }
 

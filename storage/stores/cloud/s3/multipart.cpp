@@ -207,7 +207,7 @@ void abort_uploads(S3Client& client, Call& call, const std::string& prefix) {
 
 std::string listed_name(pugi::xml_node listing, std::string_view text) {
   const bool is_encoded = listing.child_value("EncodingType") == std::string_view("url");
-  return is_encoded ? url_decode(text) : std::string(text);
+  return is_encoded ? form_decode(text) : std::string(text);
 }
 
 std::string xml_text(const pugi::xml_document& xml) {

@@ -34,7 +34,7 @@ bool may_have_expired(std::string_view code) {
 std::string sha256_of(Payload* body) {
   Sha256 digest;
   if (body != nullptr) body->scan([&](Bytes piece) { digest.add(piece); });
-  return hex(digest.finish());
+  return to_hex(digest.finish());
 }
 
 bool is_host_label(std::string_view bucket) {
@@ -46,7 +46,7 @@ bool is_host_label(std::string_view bucket) {
 bool read_reply(const S3Request& request, S3Reply& reply) {
   const HttpResponse& http = reply.http;
   if (http.ok() && request.returns_object) return true;
-  const std::string_view body = trim(http.body);
+  const std::string_view body = trimmed(http.body);
   const bool is_whole = reply.xml.load_buffer(body.data(), body.size()) && !http.too_long;
   const pugi::xml_node root = reply.xml.document_element();
   const bool is_error = root.name() == std::string_view("Error");

@@ -19,7 +19,7 @@ std::string timestamp(std::int64_t unix_ms) {
 
 std::string with_single_spaces(std::string_view value) {
   std::string text;
-  for (const char c : trim(value)) {
+  for (const char c : trimmed(value)) {
     if (c != ' ' || !text.ends_with(' ')) text += c;
   }
   return text;
@@ -48,8 +48,8 @@ std::string sign_v4(const SigningInput& input, const Credential& credential, Fie
   key = hmac_sha256(key, input.region);
   key = hmac_sha256(key, input.service);
   key = hmac_sha256(key, "aws4_request");
-  std::string signature = hex(hmac_sha256(
-      key, fmt::format("AWS4-HMAC-SHA256\n{}\n{}\n{}", time, scope, hex(sha256(canonical)))));
+  std::string signature = to_hex(hmac_sha256(
+      key, fmt::format("AWS4-HMAC-SHA256\n{}\n{}\n{}", time, scope, to_hex(sha256(canonical)))));
   headers["authorization"] =
       fmt::format("AWS4-HMAC-SHA256 Credential={}/{}, SignedHeaders={}, Signature={}",
                   credential.key_id, scope, names, signature);
