@@ -64,23 +64,19 @@ class Job {
       master_.joined(rank, fmt::format("node{}", rank / kRanksPerHost), now_);
       setup.writers.push_back(rank);
     }
-    for (int tensor = 0; tensor < kTensors; ++tensor) {
-      setup.replicated_tensors.push_back(tensor_name(tensor));
-    }
     master_.begin_training(std::move(setup), now_);
   }
 
   // A save that is due by time, from the vote on its step to its verdict, with two pulses.
   double save(std::int64_t number) {
     const CheckpointId id{1000 * number, "0123abcd", 1};
-    const std::string hashes(kTensors * kReplicaHashSize, 'h');
     seconds_ = 0;
     pulse(id.step);
     from_all([&](int /*rank*/) { return to_master::Promise{id.step}; });
     from_all([&](int /*rank*/) { return to_master::SaveBegun{number, id}; });
     pulse(id.step + 1);
     from_all([&](int rank) {
-      return to_master::ShardsWritten{number, report_of(id, rank, ranks_), hashes};
+      return to_master::ShardsWritten{number, report_of(id, rank, ranks_), {{0, 1}}};
     });
     timed([&] { receive(writer_, encode(to_master::PublishResult{number, writer_, 1})); });
     STEPWELL_CHECK(published_ == number);

@@ -47,6 +47,8 @@ stepwell_status give_handle(Handle** result, Make make) noexcept {
 // grows, give it its earlier size here.
 template <typename Struct>
 constexpr std::size_t kFirstSize = sizeof(Struct);
+template <>
+inline constexpr std::size_t kFirstSize<stepwell_tensor> = offsetof(stepwell_tensor, subset);
 
 void check_size(const void* given, std::size_t first_size, const char* type);
 void copy_in(const void* given, void* known, std::size_t known_size, const char* type);

@@ -100,7 +100,9 @@ TrackOptions to_track_options(const stepwell_tensor& tensor) {
   TrackOptions options{.section = tensor.is_state != 0 ? Section::kState : Section::kModel,
                        .aliases = to_names(tensor.aliases),
                        .allow_nan = tensor.allow_nan != 0,
-                       .guarded = tensor.guarded != 0};
+                       .guarded = tensor.guarded != 0,
+                       .subset = tensor.subset != 0,
+                       .may_differ = tensor.may_differ != 0};
   if (tensor.start != nullptr || tensor.global_shape != nullptr) {
     options.part = {to_shape(required(tensor.global_shape, "a part's global_shape"), tensor.dims),
                     to_shape(required(tensor.start, "a part's start"), tensor.dims)};

@@ -44,26 +44,28 @@ void Commit::written(int rank, to_master::ShardsWritten message, Instant now) {
     note_problem(rank, *message.problem, message.fatal);
   } else {
     reports_[index] = std::move(message.report);
-    replicas_.add(rank, message.replica_hashes);
+    replicas_.add(rank, message.replica_digests);
   }
   // Even after a failure all ranks are awaited, so that none still writes when clean-up begins.
   if (++reported_count_ < reports_.size()) return;
 
-  if (!result_.problem) {
-    result_.problem =
-        replicas_.drift(context_.members.roster(), context_.replicated_tensors, id_.step);
-    // The next save would sample other blocks, and might miss the drift.
-    result_.fatal = result_.problem.has_value();
-  }
   if (result_.problem) {
     abandon(now);
+  } else if (replicas_.find_drift()) {
+    ask_about_drift(now);
   } else {
     elect_or_abandon(now);
   }
 }
 
+void Commit::replica_hashes(int rank, const to_master::ReplicaHashes& message, Instant now) {
+  if (phase_ != Phase::kNamingDrift) return;
+  replicas_.answered(rank, message);
+  if (replicas_.awaited().empty()) refuse_drift(now);
+}
+
 void Commit::publish_result(int rank, const to_master::PublishResult& message, Instant now) {
-  if (phase_ == Phase::kCollecting || phase_ == Phase::kDone) return;
+  if (phase_ < Phase::kPublishing || phase_ == Phase::kDone) return;
   if (!message.problem) {
     published(message.writer, message.bytes);
     return;
@@ -94,6 +96,8 @@ void Commit::tick(Instant now) {
                       roster.name(awaited_ranks()), format_duration(context_.timeouts.save))};
     }
     abandon(now);
+  } else if (phase_ == Phase::kNamingDrift) {
+    refuse_drift(now);
   } else if (phase_ == Phase::kPublishing) {
     result_.problem = {
         ErrorCode::kTimeout,
@@ -109,6 +113,7 @@ void Commit::tick(Instant now) {
 
 std::vector<int> Commit::awaited_ranks() const {
   if (phase_ == Phase::kPublishing) return {writers_.back()};
+  if (phase_ == Phase::kNamingDrift) return replicas_.awaited();
   if (phase_ != Phase::kCollecting) return {0};
   std::vector<int> ranks;
   for (std::size_t rank = 0; rank < reported_.size(); ++rank) {
@@ -132,6 +137,22 @@ void Commit::note_problem(int rank, const Problem& problem, bool fatal) {
   result_.problem = {problem.code,
                      fmt::format("{}: {}", context_.members.roster().name(rank), problem.message)};
   result_.fatal = fatal;
+}
+
+void Commit::ask_about_drift(Instant now) {
+  phase_ = Phase::kNamingDrift;
+  deadline_ = now + context_.timeouts.writer;
+  for (const int rank : replicas_.awaited()) {
+    context_.out.emplace_back(
+        action::Send{rank, to_rank::ReplicaQuestion{number_, replicas_.group()}});
+  }
+}
+
+void Commit::refuse_drift(Instant now) {
+  result_.problem = replicas_.drift(context_.members.roster(), id_.step);
+  // The next save would sample other blocks, and might miss the drift.
+  result_.fatal = true;
+  abandon(now);
 }
 
 void Commit::elect_or_abandon(Instant now) {

@@ -19,7 +19,6 @@ class Commit {
     const Membership& members;
     Election& election;
     const Timeouts& timeouts;
-    const std::vector<std::string>& replicated_tensors;
     Actions& out;
   };
 
@@ -34,6 +33,7 @@ class Commit {
 
   void begun(int rank, const CheckpointId& id);
   void written(int rank, to_master::ShardsWritten message, Instant now);
+  void replica_hashes(int rank, const to_master::ReplicaHashes& message, Instant now);
   void publish_result(int rank, const to_master::PublishResult& message, Instant now);
 
   // `writer` is set if the log shows the attempt as published after all.
@@ -51,10 +51,12 @@ class Commit {
   [[nodiscard]] const Result* result() const { return phase_ == Phase::kDone ? &result_ : nullptr; }
 
  private:
-  enum class Phase { kCollecting, kPublishing, kAbandoning, kDone };
+  enum class Phase { kCollecting, kNamingDrift, kPublishing, kAbandoning, kDone };
 
   [[nodiscard]] bool awaits_declared_work() const;
   void note_problem(int rank, const Problem& problem, bool fatal);
+  void ask_about_drift(Instant now);
+  void refuse_drift(Instant now);
   void elect_or_abandon(Instant now);
   void abandon(Instant now);
   void published(int writer, std::uint64_t bytes);

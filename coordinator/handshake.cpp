@@ -12,6 +12,9 @@ namespace stepwell {
 namespace {
 
 constexpr std::size_t kMaxLines = 10;
+constexpr std::string_view kSubsetHint =
+    " If ranks are meant to hold different tensors, as pipeline stages do, track those as a subset "
+    "(stepwell.Subset in Python).";
 
 std::string value_of(const Settings& settings, const std::string& key) {
   const auto found = settings.find(key);
@@ -77,8 +80,11 @@ std::vector<int> Handshake::ranks_to_ask() const {
 
 Problem Handshake::explain(const Roster& roster, const std::vector<Facts>& facts) const {
   std::vector<std::string> lines;
+  bool names_differ = false;
   for (const auto part : {&Facts::versions, &Facts::settings, &Facts::tensors}) {
     for (const std::string& key : differing_keys(facts, part)) {
+      const auto lacks_it = [&](const Facts& one) { return !(one.*part).contains(key); };
+      if (part == &Facts::tensors && std::ranges::any_of(facts, lacks_it)) names_differ = true;
       if (lines.size() >= kMaxLines) {
         lines.emplace_back();  // only counted
         continue;
@@ -94,8 +100,8 @@ Problem Handshake::explain(const Roster& roster, const std::vector<Facts>& facts
   }
   Problem problem{ErrorCode::kMismatch,
                   fmt::format("the ranks disagree, so nothing was started:\n  {}\nGive every rank "
-                              "the same software, config and data.",
-                              join(lines, "\n  ", kMaxLines))};
+                              "the same software, config and data.{}",
+                              join(lines, "\n  ", kMaxLines), names_differ ? kSubsetHint : "")};
   for (std::size_t group = 1; group < groups_.size(); ++group) {
     problem.culprits.insert(problem.culprits.end(), groups_[group].begin(), groups_[group].end());
   }

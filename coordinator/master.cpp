@@ -42,8 +42,7 @@ void Master::begin_training(TrainingSetup setup, Instant now) {
   STEPWELL_CHECK(!saves_);
   saves_ =
       std::make_unique<Saves>(Saves::Setup{options_.checkpoint, options_.timeouts,
-                                           Election(std::move(setup.writers), setup.writer_turn),
-                                           std::move(setup.replicated_tensors)},
+                                           Election(std::move(setup.writers), setup.writer_turn)},
                               members_, out_, now_);
   if (options_.lanes_to_balance > 0 && options_.ranks > 1) {
     balancer_.emplace(options_.lanes_to_balance, options_.ranks, now_);
@@ -128,6 +127,10 @@ void Master::on(int rank, const to_master::SaveBegun& message) {
 
 void Master::on(int rank, to_master::ShardsWritten message) {
   if (saves_) saves_->receive(rank, std::move(message), now_);
+}
+
+void Master::on(int rank, const to_master::ReplicaHashes& message) {
+  if (saves_) saves_->receive(rank, message, now_);
 }
 
 void Master::on(int rank, const to_master::PublishResult& message) {

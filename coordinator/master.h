@@ -24,7 +24,6 @@ struct MasterOptions {
 struct TrainingSetup {
   std::vector<int> writers;  // the ranks that reach the run's storage
   std::int64_t writer_turn = 0;
-  std::vector<std::string> replicated_tensors;
 };
 
 // All of the master's decisions. Events and the time go in, and actions come out; it owns no
@@ -79,6 +78,7 @@ class Master {
   void on(int rank, to_master::Failure message);
   void on(int rank, const to_master::SaveBegun& message);
   void on(int rank, to_master::ShardsWritten message);
+  void on(int rank, const to_master::ReplicaHashes& message);
   void on(int rank, const to_master::PublishResult& message);
 
   void begin_failing(Problem problem, bool let_save_finish);

@@ -14,8 +14,8 @@ namespace to_master {
 STEPWELL_WIRE_FIELDS(Beat, it.progress, it.pace)
 STEPWELL_WIRE_FIELDS(RoundPart, it.payload)
 STEPWELL_WIRE_FIELDS(SaveBegun, it.number, it.id)
-STEPWELL_WIRE_FIELDS(ShardsWritten, it.number, it.report, it.replica_hashes, it.problem, it.fatal,
-                     it.replicated_tensors)
+STEPWELL_WIRE_FIELDS(ShardsWritten, it.number, it.report, it.replica_digests, it.problem, it.fatal)
+STEPWELL_WIRE_FIELDS(ReplicaHashes, it.number, it.names, it.hashes)
 STEPWELL_WIRE_FIELDS(PublishResult, it.number, it.writer, it.bytes, it.problem)
 STEPWELL_WIRE_FIELDS(Promise, it.step)
 STEPWELL_WIRE_FIELDS(StopRequest, it.reason)
@@ -28,6 +28,7 @@ STEPWELL_WIRE_FIELDS(Witnesses::Witness, it.host, it.address, it.port)
 STEPWELL_WIRE_FIELDS(Witnesses, it.witnesses)
 STEPWELL_WIRE_FIELDS(RoundAnswer, it.payload)
 STEPWELL_WIRE_FIELDS(Elected, it.number, it.id, it.reports)
+STEPWELL_WIRE_FIELDS(ReplicaQuestion, it.number, it.group)
 STEPWELL_WIRE_FIELDS(SaveVerdict, it.number, it.next_writer, it.problem)
 STEPWELL_WIRE_FIELDS(Proposal, )
 STEPWELL_WIRE_FIELDS(Decision, it.step, it.stop, it.save_number, it.split)
@@ -40,6 +41,8 @@ std::string encode(const ToRank& message) { return wire::encode(message); }
 
 std::optional<ToMaster> decode_to_master(std::string_view frame) {
   auto message = wire::decode<ToMaster>(frame);
+  const auto* hashes = message ? std::get_if<to_master::ReplicaHashes>(&*message) : nullptr;
+  if (hashes != nullptr && hashes->names.size() != hashes->hashes.size()) return std::nullopt;
   const auto* beat = message ? std::get_if<to_master::Beat>(&*message) : nullptr;
   if (beat == nullptr) return message;
   // The master does arithmetic with these. The limit is 36 years of nanoseconds.

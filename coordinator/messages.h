@@ -4,6 +4,7 @@
 #include <stepwell/text.h>
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -16,7 +17,7 @@
 namespace stepwell {
 
 // Raise it with any change to this file.
-inline constexpr int kProtocolVersion = 1;
+inline constexpr int kProtocolVersion = 2;
 
 struct Problem {
   ErrorCode code = ErrorCode::kFailed;
@@ -70,10 +71,17 @@ struct SaveBegun {
 struct ShardsWritten {
   std::int64_t number = 0;
   std::string report;
-  std::string replica_hashes;  // kReplicaHashSize bytes for each replicated tensor
+  // One digest for each group of ranks with which it holds something in common. Group 0 is all.
+  std::map<int, std::uint64_t> replica_digests;
   std::optional<Problem> problem;
-  bool fatal = false;                                            // saving again cannot help
-  std::optional<std::vector<std::string>> replicated_tensors{};  // from rank 0, if they changed
+  bool fatal = false;  // saving again cannot help
+};
+
+// What a rank's digest for one group stands for.
+struct ReplicaHashes {
+  std::int64_t number = 0;
+  std::vector<std::string> names;
+  std::vector<std::uint64_t> hashes;
 };
 
 struct PublishResult {
@@ -98,7 +106,7 @@ struct Failure {
 
 }  // namespace to_master
 
-inline constexpr std::size_t kReplicaHashSize = 8;
+using ReplicaHashesByGroup = std::map<int, to_master::ReplicaHashes>;
 
 namespace to_rank {
 
@@ -122,6 +130,12 @@ struct Elected {
   std::int64_t number = 0;
   CheckpointId id;
   std::vector<std::string> reports;
+};
+
+// Digests differ, and the master wants to name the tensors.
+struct ReplicaQuestion {
+  std::int64_t number = 0;
+  int group = 0;
 };
 
 struct SaveVerdict {
@@ -150,12 +164,14 @@ struct End {};
 
 }  // namespace to_rank
 
-using ToMaster = std::variant<to_master::Beat, to_master::RoundPart, to_master::SaveBegun,
-                              to_master::ShardsWritten, to_master::PublishResult,
-                              to_master::Promise, to_master::StopRequest, to_master::Failure>;
-using ToRank = std::variant<to_rank::Pulse, to_rank::Witnesses, to_rank::RoundAnswer,
-                            to_rank::Elected, to_rank::SaveVerdict, to_rank::Proposal,
-                            to_rank::Decision, to_rank::Failing, to_rank::End>;
+using ToMaster =
+    std::variant<to_master::Beat, to_master::RoundPart, to_master::SaveBegun,
+                 to_master::ShardsWritten, to_master::PublishResult, to_master::Promise,
+                 to_master::StopRequest, to_master::Failure, to_master::ReplicaHashes>;
+using ToRank =
+    std::variant<to_rank::Pulse, to_rank::Witnesses, to_rank::RoundAnswer, to_rank::Elected,
+                 to_rank::SaveVerdict, to_rank::Proposal, to_rank::Decision, to_rank::Failing,
+                 to_rank::End, to_rank::ReplicaQuestion>;
 
 [[nodiscard]] std::string encode(const ToMaster& message);
 [[nodiscard]] std::string encode(const ToRank& message);

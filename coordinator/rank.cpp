@@ -21,6 +21,11 @@ std::optional<ToMaster> Rank::receive(ToRank message) {
         verdicts_.push_back(std::move(verdict));
         take_verdict();
       },
+      [&](to_rank::ReplicaQuestion& question) {
+        to_master::ReplicaHashes& hashes = replica_hashes_[question.group];
+        hashes.number = question.number;
+        reply = hashes;
+      },
       [&](to_rank::Proposal& /*proposal*/) {
         reply = gate_.promise(progress.step, pace.recent_step);
       },
@@ -71,9 +76,10 @@ Rank::Save Rank::begin_save() {
   return save;
 }
 
-void Rank::shards_written(std::int64_t number) {
+void Rank::shards_written(std::int64_t number, ReplicaHashesByGroup hashes) {
   STEPWELL_CHECK(writing_ == number);
   writing_.reset();
+  replica_hashes_ = std::move(hashes);
 }
 
 std::optional<std::int64_t> Rank::saving() const {

@@ -46,7 +46,7 @@ class Rank {
 
   // Saves the current step. Only when no save is in flight, and that step is not published.
   [[nodiscard]] Save begin_save();
-  void shards_written(std::int64_t number);
+  void shards_written(std::int64_t number, ReplicaHashesByGroup hashes = {});
 
   // The step of the save in flight.
   [[nodiscard]] std::optional<std::int64_t> saving() const;
@@ -78,6 +78,7 @@ class Rank {
   std::int64_t settled_ = 0;                   // the number of the newest verdict taken
   std::deque<to_rank::SaveVerdict> verdicts_;  // a save can be given up before this rank begins it
   std::optional<std::int64_t> writing_;
+  ReplicaHashesByGroup replica_hashes_;  // of the newest shards
   std::optional<Problem> save_problem_;
   std::optional<std::int64_t> published_step_;
   int writer_ = 0;

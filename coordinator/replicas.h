@@ -1,7 +1,7 @@
 #pragma once
 
 #include <map>
-#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -10,18 +10,34 @@
 
 namespace stepwell {
 
-// Compares the ranks' hashes of their replicated tensors at one save.
+// Compared like a tensor, since the list can change after the handshake.
+inline constexpr std::string_view kTensorListName = "the list of tracked tensors";
+
+// Compares the ranks' digests of what they hold in common at one save.
 class ReplicaCheck {
  public:
-  void add(int rank, const std::string& hashes) { ranks_by_hashes_[hashes].push_back(rank); }
+  void add(int rank, const std::map<int, std::uint64_t>& digests);
 
-  // `tensors` names the hashes, in order.
-  [[nodiscard]] std::optional<Problem> drift(const Roster& roster,
-                                             const std::vector<std::string>& tensors,
-                                             std::int64_t step) const;
+  // Once all ranks are added. True if some group has drifted apart.
+  [[nodiscard]] bool find_drift();
+
+  // That group, and the ranks in it whose hashes are needed to name the tensors.
+  [[nodiscard]] int group() const { return group_; }
+  [[nodiscard]] const std::vector<int>& awaited() const { return awaited_; }
+  void answered(int rank, const to_master::ReplicaHashes& hashes);
+
+  // Names the tensors as far as the answers so far can.
+  [[nodiscard]] Problem drift(const Roster& roster, std::int64_t step) const;
 
  private:
-  std::map<std::string, std::vector<int>> ranks_by_hashes_;
+  using Hashes = std::set<std::pair<std::string, std::uint64_t>>;
+
+  std::map<int, std::map<std::uint64_t, std::vector<int>>> ranks_;  // by group and digest
+  int group_ = 0;
+  std::vector<int> usual_;
+  std::vector<int> odd_;
+  std::vector<int> awaited_;
+  std::vector<Hashes> answers_;
 };
 
 }  // namespace stepwell

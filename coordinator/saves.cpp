@@ -21,9 +21,9 @@ void Saves::receive(int rank, const to_master::SaveBegun& message, Instant now) 
   // A rank begins a save only after the verdict on the one before.
   if (!commit_ && message.number == last_number_ + 1) {
     last_number_ = message.number;
-    commit_ = std::make_unique<Commit>(Commit::Context{members_, setup_.election, setup_.timeouts,
-                                                       setup_.replicated_tensors, out_},
-                                       message.number, message.id, now);
+    commit_ =
+        std::make_unique<Commit>(Commit::Context{members_, setup_.election, setup_.timeouts, out_},
+                                 message.number, message.id, now);
     next_reminder_ = now + kReminderInterval;
     due_at_.reset();
     if (setup_.options.every_time > Duration::zero()) due_at_ = now + setup_.options.every_time;
@@ -33,10 +33,12 @@ void Saves::receive(int rank, const to_master::SaveBegun& message, Instant now) 
 }
 
 void Saves::receive(int rank, to_master::ShardsWritten message, Instant now) {
-  if (message.replicated_tensors)
-    setup_.replicated_tensors = std::move(*message.replicated_tensors);
   if (in_flight(message.number)) commit_->written(rank, std::move(message), now);
   conclude(now);
+}
+
+void Saves::receive(int rank, const to_master::ReplicaHashes& message, Instant now) {
+  if (in_flight(message.number)) commit_->replica_hashes(rank, message, now);
 }
 
 void Saves::receive(int rank, const to_master::PublishResult& message, Instant now) {

@@ -22,7 +22,6 @@ class Saves {
     CheckpointOptions options;
     Timeouts timeouts;
     Election election;
-    std::vector<std::string> replicated_tensors;
   };
 
   // `members` and `out` must outlive this object.
@@ -32,6 +31,7 @@ class Saves {
 
   void receive(int rank, const to_master::SaveBegun& message, Instant now);
   void receive(int rank, to_master::ShardsWritten message, Instant now);
+  void receive(int rank, const to_master::ReplicaHashes& message, Instant now);
   void receive(int rank, const to_master::PublishResult& message, Instant now);
   void abandoned(std::int64_t number, std::optional<int> writer, Instant now);
   void tick(Instant now);

@@ -21,15 +21,15 @@ void Generation::start() {
   roster_ = compare_ranks(link_, ranks.versions(), tensors);
   if (options.gradients.count > 0) lanes_.emplace(link_, ranks, tensors.stream());
   tensors.keep_only(lanes_ ? lanes_->own_slices() : std::nullopt);
-  saver_.emplace(link_, tensors);
-  // Taken now: restoring may track other tensors, which the first save then announces.
-  std::vector<std::string> replicated = saver_->replicated_tensors();
+  layout_.emplace(link_, tensors, roster_);
+  saver_.emplace(link_, tensors, *layout_);
 
   std::vector<std::string> side_files;
   side_files.reserve(lasting_.extras.side_files.size());
   for (const auto& [name, content] : lasting_.extras.side_files) side_files.push_back(name);
-  OpenedRun opened = open_run(link_, ranks, open_store(options.location, link_.env()), roster_,
-                              tensors, std::move(side_files), lasting_.before_restore);
+  OpenedRun opened =
+      open_run(link_, ranks, open_store(options.location, link_.env()), roster_, tensors,
+               layout_->has_subsets(), std::move(side_files), lasting_.before_restore);
   opened.metadata.merge(lasting_.extras.metadata);
   lasting_.extras.metadata = std::move(opened.metadata);
   lasting_.step = opened.start.resumed_step.value_or(0);
@@ -39,7 +39,6 @@ void Generation::start() {
       [&](Rank& rank) { rank.begin_training(opened.start, options.checkpoint.every_steps); });
 
   link_.round("the first step", "", [&](const auto& /*parts*/) {
-    opened.setup.replicated_tensors = std::move(replicated);
     link_.master().begin_training(std::move(opened.setup), lasting_.step);
     return std::string();
   });

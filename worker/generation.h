@@ -56,6 +56,7 @@ class Generation {
   RankLink link_;
   Roster roster_;  // on rank 0
   std::optional<LaneLoop> lanes_;
+  std::optional<Layout> layout_;
   std::optional<Saver> saver_;
   std::shared_ptr<Recorder> recorder_;
   Instant step_began_;

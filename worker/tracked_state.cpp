@@ -5,17 +5,47 @@
 #include "device/gpu.h"
 
 namespace stepwell {
-void TrackedState::add(std::string name, TensorView view, TrackOptions options, int rank) {
-  std::set<std::string> names(options.aliases.begin(), options.aliases.end());
-  names.insert(name);
-  for (const std::string& one : names) {
+namespace {
+
+bool is_further_box(const Tracked& one, const Tracked& other) {
+  return one.start && other.start && one.spec == other.spec && one.subset == other.subset &&
+         one.may_differ == other.may_differ;
+}
+
+}  // namespace
+
+void TrackedState::check_names(const Tracked& tensor, const Key& key) const {
+  const TensorSpec& spec = tensor.spec;
+  const auto earlier = tensors_.lower_bound({spec.name, {}});
+  if (earlier != tensors_.end() && earlier->first.first == spec.name && tensor.start) {
+    if (is_further_box(tensor, earlier->second) &&
+        (tensor.bytes.empty() || !tensors_.contains(key)))
+      return;
+    throw make_error(ErrorCode::kInvalid,
+                     "'{}' is tracked twice; to hold several boxes of one tensor, track each box "
+                     "once, as a part with the same type, global shape and options",
+                     printable(spec.name));
+  }
+  std::set<std::string_view> names(spec.aliases.begin(), spec.aliases.end());
+  names.insert(spec.name);
+  for (const std::string_view one : names) {
     check_tensor_name(one);
-    if (names_.contains(one) || names.size() <= options.aliases.size()) {
+    if (names_.contains(one) || names.size() <= spec.aliases.size()) {
       throw make_error(ErrorCode::kInvalid,
                        "'{}' is tracked twice; give each tensor its own name, such as a prefix for "
                        "each model",
-                       names_.contains(one) ? one : name);
+                       printable(names_.contains(one) ? one : spec.name));
     }
+  }
+}
+
+void TrackedState::add(std::string name, TensorView view, TrackOptions options, int rank) {
+  check_tensor_name(name);
+  if (tensors_.size() == kMaxTrackedOnRank) {
+    throw make_error(ErrorCode::kInvalid,
+                     "'{}' is one too many: a rank can track {} tensors and boxes; join small ones "
+                     "into larger tensors",
+                     printable(name), kMaxTrackedOnRank);
   }
   const std::uint64_t size = byte_size(view.dtype, view.shape);
   if (view.data == nullptr && size > 0) {
@@ -28,12 +58,18 @@ void TrackedState::add(std::string name, TensorView view, TrackOptions options, 
     throw make_error(ErrorCode::kInvalid,
                      "'{}' cannot be sliced, as it is a part, per rank or of a packed type", name);
   }
+  if (options.sliced_from && (options.subset || options.may_differ)) {
+    throw make_error(ErrorCode::kInvalid,
+                     "'{}' cannot be sliced, as that needs one value that every rank tracks", name);
+  }
 
   Tracked tracked{
       .spec = {name, view.dtype, view.shape, options.section, std::move(options.aliases)},
       .allow_nan = options.allow_nan,
       .guarded = options.guarded,
       .bytes = {static_cast<const std::byte*>(view.data), size},
+      .subset = options.subset,
+      .may_differ = options.may_differ,
       .sliced_from = options.sliced_from};
   if (options.part) {
     (void)byte_size(view.dtype, options.part->global_shape);
@@ -47,14 +83,17 @@ void TrackedState::add(std::string name, TensorView view, TrackOptions options, 
     tracked.spec.per_rank = {rank, *options.per_rank};
   }
   if (options.sliced_from) tracked.spec.section = Section::kState;
+  Key key{name, tracked.start ? Box{*tracked.start, view.shape} : Box{}};
+  check_names(tracked, key);
   find_own_ranges(tracked);
   if (view.device.is_gpu()) {
     Gpu(device_.is_gpu() ? device_ : view.device).check_holds(name, view);
     device_ = view.device;
   }
   tracked.view = std::move(view);
-  names_.merge(names);
-  tensors_.emplace(std::move(name), std::move(tracked));
+  names_.insert(tracked.spec.aliases.begin(), tracked.spec.aliases.end());
+  names_.insert(std::move(name));
+  tensors_.emplace(std::move(key), std::move(tracked));
   ++changes_;
 }
 
@@ -66,13 +105,13 @@ void TrackedState::clear() {
 
 std::uint64_t TrackedState::bytes() const {
   std::uint64_t total = 0;
-  for (const auto& [name, tensor] : tensors_) total += tensor.bytes.size();
+  for (const auto& [key, tensor] : tensors_) total += tensor.bytes.size();
   return total;
 }
 
 void TrackedState::keep_only(std::optional<std::vector<Slice>> slices) {
   slices_ = std::move(slices);
-  for (auto& [name, tensor] : tensors_) find_own_ranges(tensor);
+  for (auto& [key, tensor] : tensors_) find_own_ranges(tensor);
   ++changes_;
 }
 
@@ -94,13 +133,14 @@ void TrackedState::find_own_ranges(Tracked& tensor) const {
 std::vector<const Tracked*> TrackedState::all() const {
   std::vector<const Tracked*> tensors;
   tensors.reserve(tensors_.size());
-  for (const auto& [name, tensor] : tensors_) tensors.push_back(&tensor);
+  for (const auto& [key, tensor] : tensors_) tensors.push_back(&tensor);
   return tensors;
 }
 
 Settings TrackedState::describe() const {
   Settings facts;
-  for (const auto& [name, tensor] : tensors_) {
+  for (const auto& [key, tensor] : tensors_) {
+    if (tensor.subset) continue;
     const TensorSpec& spec = tensor.spec;
     // A per-rank value may have another shape on each rank.
     std::string text = spec.per_rank
@@ -108,10 +148,11 @@ Settings TrackedState::describe() const {
                                          static_cast<int>(spec.per_rank->on_resize))
                            : type_and_shape(spec);
     if (tensor.start) text += " in parts";
+    if (tensor.may_differ) text += " that may differ";
     if (tensor.sliced_from) text += fmt::format(" sliced from {}", *tensor.sliced_from);
     if (spec.section == Section::kState && !spec.per_rank) text += " as state";
     for (const std::string& alias : spec.aliases) text += " alias " + alias;
-    facts.emplace_hint(facts.end(), name, std::move(text));
+    facts.emplace_hint(facts.end(), spec.name, std::move(text));
   }
   return facts;
 }

@@ -11,6 +11,8 @@
 
 namespace stepwell {
 
+inline constexpr std::size_t kMaxTrackedOnRank = std::size_t{1} << 20U;  // each box counts
+
 struct Tracked {
   TensorSpec spec;
   TensorView view;
@@ -19,10 +21,14 @@ struct Tracked {
   bool guarded = false;
   Bytes bytes;             // on `view.device`
   bool saved_here = true;  // matters for a box only
+  bool subset = false;
+  bool may_differ = false;
   std::optional<std::size_t> sliced_from;
   std::optional<std::vector<FlatRange>> own_ranges;  // set if the rest of it is out of date here
 
-  [[nodiscard]] bool replicated() const { return !start && !spec.per_rank && !own_ranges; }
+  [[nodiscard]] bool replicated() const {
+    return !start && !spec.per_rank && !own_ranges && !subset && !may_differ;
+  }
   [[nodiscard]] Box box() const {
     return {start.value_or(Shape(view.shape.size(), 0)), view.shape};
   }
@@ -45,7 +51,7 @@ class TrackedState {
   // Differs after every `add` and `clear`.
   [[nodiscard]] std::uint64_t changes() const { return changes_; }
 
-  // By name, so that the order of tracking does not matter.
+  // By name and then by box, so that the order of tracking does not matter.
   [[nodiscard]] std::vector<const Tracked*> all() const;
 
   // For the handshake: what must be equal on every rank.
@@ -59,13 +65,16 @@ class TrackedState {
   void set_stream(GpuStream stream) { stream_ = stream; }
 
  private:
+  using Key = std::pair<std::string, Box>;  // the box is blank unless it is a part
+
+  void check_names(const Tracked& tensor, const Key& key) const;
   void find_own_ranges(Tracked& tensor) const;
 
   std::optional<std::vector<Slice>> slices_;
   Device device_;
   GpuStream stream_ = nullptr;
-  std::map<std::string, Tracked> tensors_;
-  std::set<std::string> names_;  // with aliases
+  std::map<Key, Tracked> tensors_;
+  std::set<std::string, std::less<>> names_;  // with aliases
   std::uint64_t changes_ = 0;
 };
 

@@ -21,7 +21,11 @@ struct TrackOptions {
   std::vector<std::string> aliases{};  // other names of the same bytes: tied weights
   bool allow_nan = false;
 
-  // By default a tensor is replicated: the same on every rank. Set at most one of these.
+  // By default a tensor is replicated: the same on every rank. Set at most one of these three.
+  //
+  // The boxes that ranks track as parts must tile the tensor. A rank may track several boxes under
+  // one name, or an empty one. Ranks that track the same box are compared as replicas are, and one
+  // of them saves it.
   struct Part {
     Shape global_shape;
     Shape start;
@@ -37,6 +41,15 @@ struct TrackOptions {
   // `Run::before_update`, as parameters and optimizer state do and BatchNorm's buffers do not.
   // stepwell may then copy it while the next forward and backward pass run.
   bool guarded = false;
+
+  // Other ranks need not track this name, as with a pipeline stage or a rank's own experts. It
+  // still means one tensor in the whole job, which all its holders describe alike, aliases
+  // included. Some rank must track such a tensor at `start`; the ranks then meet at every save.
+  bool subset = false;
+
+  // Its holders may have different values, as of BatchNorm's statistics. They are not compared,
+  // and the lowest rank's are saved.
+  bool may_differ = false;
 };
 
 // The checkpoint that a run is about to restore.
@@ -108,8 +121,8 @@ class Run {
   void before_restore(std::function<void(Restoring&)> callback);
 
   // For state that grows or moves: inside those two callbacks, forget all tensors and `track` them
-  // anew, alike on every rank. Memory that is tracked there is not touched after that snapshot or
-  // restore, unless it is `guarded` or still tracked at the next one.
+  // anew, alike on every rank except for a `subset`. Memory that is tracked there is not touched
+  // after that snapshot or restore, unless it is `guarded` or still tracked at the next one.
   void untrack_all();
 
   // Compares the ranks, claims the run and restores the newest checkpoint that verifies.

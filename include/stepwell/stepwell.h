@@ -97,7 +97,9 @@ typedef struct stepwell_tensor {
   int allow_nan;
   int guarded;
   int on_gpu;
-  int gpu; /* CUDA's number for it */
+  int gpu;        /* CUDA's number for it */
+  int subset;     /* other ranks need not track this name */
+  int may_differ; /* its holders are not compared, and the lowest one's values are saved */
 } stepwell_tensor;
 
 /* Ranks */

@@ -8,7 +8,16 @@ namespace {
 
 // The fields of a Row, and of its How.
 enum RowField : std::uint8_t { kName, kAddress, kDType, kShape, kGpu, kHow };
-enum HowField : std::uint8_t { kInModel, kAllowNan, kOnResize, kAliases, kPart, kGuarded };
+enum HowField : std::uint8_t {
+  kInModel,
+  kAllowNan,
+  kOnResize,
+  kAliases,
+  kPart,
+  kGuarded,
+  kSubset,
+  kMayDiffer
+};
 
 nb::handle field(nb::handle tuple, Py_ssize_t index) {
   PyObject* const item = PyTuple_GetItem(tuple.ptr(), index);
@@ -114,7 +123,9 @@ TrackOptions track_options_of(nb::handle row) {
       .section = nb::cast<bool>(field(how, kInModel)) ? Section::kModel : Section::kState,
       .aliases = nb::cast<std::vector<std::string>>(field(how, kAliases)),
       .allow_nan = nb::cast<bool>(field(how, kAllowNan)),
-      .guarded = nb::cast<bool>(field(how, kGuarded))};
+      .guarded = nb::cast<bool>(field(how, kGuarded)),
+      .subset = nb::cast<bool>(field(how, kSubset)),
+      .may_differ = nb::cast<bool>(field(how, kMayDiffer))};
   if (const nb::handle rule = field(how, kOnResize); !rule.is_none()) {
     options.per_rank = static_cast<OnResize>(nb::cast<int>(rule));
   }

@@ -35,6 +35,8 @@ class How(NamedTuple):
     # The whole's shape, the start, and whether it is saved here.
     part: tuple[Shape, Shape, bool] | None = None
     guarded: bool = False
+    subset: bool = False
+    may_differ: bool = False
 
 
 # A box: name, address, type, shape, GPU or -1, and the rest

@@ -109,11 +109,9 @@ def _local_part(name: str, tensor: Any, how: How) -> tuple[torch.Tensor, How]:
     if place is None:
         raise unsupported(name, "a DTensor whose mesh leaves this rank out")
     start, extent = [0] * len(whole), list(whole)
-    sharded, saved_here = False, True
+    sharded = False
     for axis, placement in enumerate(tensor.placements):
-        if type(placement) is Replicate:
-            saved_here = saved_here and place[axis] == 0
-        elif type(placement) is Shard:
+        if type(placement) is Shard:
             # As torch.chunk cuts: the last parts may be short or empty.
             length = extent[placement.dim]
             chunk = -(-length // mesh.size(axis))
@@ -121,7 +119,7 @@ def _local_part(name: str, tensor: Any, how: How) -> tuple[torch.Tensor, How]:
             start[placement.dim] += skipped
             extent[placement.dim] = min(chunk, length - skipped)
             sharded = True
-        else:
+        elif type(placement) is not Replicate:
             raise unsupported(name, f"a DTensor placed as {placement!r}")
     local = tensor.to_local()
     if local.numel() == 0 == math.prod(extent):
@@ -130,4 +128,4 @@ def _local_part(name: str, tensor: Any, how: How) -> tuple[torch.Tensor, How]:
         raise unsupported(name, "a DTensor that is not cut as torch.chunk cuts")
     if not sharded or how.on_resize is not None:
         return local, how
-    return local, how._replace(part=(whole, tuple(start), saved_here))
+    return local, how._replace(part=(whole, tuple(start), True))

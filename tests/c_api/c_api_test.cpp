@@ -19,7 +19,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 // Programs that are already compiled rely on these. A struct that grows needs its kFirstSize.
-static_assert(sizeof(stepwell_tensor) == 104 && sizeof(stepwell_run_options) == 296 &&
+static_assert(offsetof(stepwell_tensor, subset) == 104 && sizeof(stepwell_run_options) == 296 &&
               sizeof(stepwell_lane) == 24 && sizeof(stepwell_reader_options) == 64 &&
               sizeof(stepwell_checkpoint_info) == 72);
 
@@ -313,6 +313,20 @@ TEST_F(CApi, ServesAProgramWithANewerHeader) {
   EXPECT_EQ(newer[1].added, 0);
 }
 
+TEST_F(CApi, ServesAProgramWithTheFirstHeader) {
+  start();
+  train();
+  open("latest");
+  std::array<float, 2> values{};
+  stepwell_tensor older = pair_of_floats("weight", values.data());
+  older.size = offsetof(stepwell_tensor, subset);
+  ASSERT_OK(stepwell_checkpoint_read(checkpoint, &older, 1, nullptr));
+  EXPECT_THAT(values, ElementsAre(4, 7));
+  older.subset = 7;
+  ASSERT_OK(stepwell_checkpoint_tensor(checkpoint, 0, &older));
+  EXPECT_EQ(older.subset, 7);
+}
+
 struct Wire {
   std::barrier<> both{2};
   const void* first_ranks_bytes = nullptr;
@@ -351,6 +365,12 @@ TEST_F(CApi, SavesPartsAndPerRankValuesOverABroadcast) {
     stepwell_tensor random = pair_of_floats("random", values.data());
     random.per_rank = STEPWELL_PER_RANK_RESET;
     ASSERT_OK(stepwell_run_track(own, &random));
+    stepwell_tensor stage = pair_of_floats(end.rank == 0 ? "first" : "last", values.data());
+    stage.subset = 1;
+    ASSERT_OK(stepwell_run_track(own, &stage));
+    stepwell_tensor statistics = pair_of_floats("statistics", values.data());
+    statistics.may_differ = 1;
+    ASSERT_OK(stepwell_run_track(own, &statistics));
     ASSERT_OK(stepwell_run_start(own));
     ASSERT_OK(stepwell_run_end_step(own));
     ASSERT_OK(stepwell_run_finish(own, nullptr));

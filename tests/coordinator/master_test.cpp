@@ -22,7 +22,7 @@ class Job {
 
   explicit Job(MasterOptions options = {}) : master(sized(options), now) {
     for (int rank = 0; rank < kRanks; ++rank) master.joined(rank, "n" + std::to_string(rank), now);
-    master.begin_training({{0, 1, 2, 3}, 0, {"a", "b"}}, now);
+    master.begin_training({{0, 1, 2, 3}, 0}, now);
   }
 
   void from(int rank, const ToMaster& message) {
@@ -56,13 +56,14 @@ class Job {
     }
   }
 
-  void write(std::initializer_list<int> ranks, const std::string& hashes = "AAAAAAAABBBBBBBB") {
-    for (const int rank : ranks) from(rank, to_master::ShardsWritten{number, "report", hashes});
+  void write(std::initializer_list<int> ranks,
+             const std::map<int, std::uint64_t>& digests = {{0, 1}}) {
+    for (const int rank : ranks) from(rank, to_master::ShardsWritten{number, "report", digests});
   }
 
   void fail_save(std::int64_t step) {
     begin_save(step);
-    from(2, to_master::ShardsWritten{number, "", "", Problem{ErrorCode::kNoSpace, "disk full"}});
+    from(2, to_master::ShardsWritten{number, "", {}, Problem{ErrorCode::kNoSpace, "disk full"}});
     write({0, 1, 3});
     master.abandoned(number, std::nullopt, now);
     collect();
@@ -70,7 +71,10 @@ class Job {
 
   void collect() {
     for (Action& next : master.take_actions()) {
-      if (auto* send = std::get_if<action::Send>(&next)) elected.push_back(send->rank);
+      if (auto* send = std::get_if<action::Send>(&next)) {
+        (std::holds_alternative<to_rank::Elected>(send->message) ? elected : asked)
+            .push_back(send->rank);
+      }
       if (auto* entry = std::get_if<action::Log>(&next)) log += entry->text + "\n";
       if (auto* fail = std::get_if<action::Fail>(&next)) failure = fail->problem;
       if (std::holds_alternative<action::Abandon>(next)) ++abandons;
@@ -90,6 +94,7 @@ class Job {
   std::int64_t number = 0;
 
   std::vector<int> elected;
+  std::vector<int> asked;
   std::vector<to_rank::SaveVerdict> verdicts;
   std::vector<to_rank::Decision> decisions;
   int abandons = 0;
@@ -183,8 +188,11 @@ TEST(Commit, GivesARankItsTimeForTheShardsAfterItsDeclaredWork) {
 TEST(Commit, RefusesDriftedReplicasForGood) {
   Job job;
   job.begin_save(10);
-  job.write({0}, "AAAAAAAAXXXXXXXX");
+  job.write({0}, {{0, 2}});
   job.write({1, 2, 3});
+  EXPECT_THAT(job.asked, ElementsAre(0, 1));
+  job.from(0, to_master::ReplicaHashes{1, {"a", "b"}, {5, 6}});
+  job.from(1, to_master::ReplicaHashes{1, {"a", "b"}, {5, 7}});
   job.master.abandoned(1, std::nullopt, job.now);
   job.collect();
   EXPECT_THAT(job.elected, IsEmpty());
@@ -192,6 +200,24 @@ TEST(Commit, RefusesDriftedReplicasForGood) {
   EXPECT_EQ(job.failure->code, ErrorCode::kMismatch);
   EXPECT_THAT(job.failure->message,
               HasSubstr("rank 0 (n0) and ranks 1-3 hold different values of 'b'."));
+}
+
+TEST(Commit, ComparesOnlyHoldersOfTheSameBoxesAndRefusesDriftThatNobodyExplains) {
+  Job job({.timeouts = {.writer = 1s}});
+  job.begin_save(10);
+  job.write({0, 2}, {{0, 1}, {1, 8}});
+  job.write({1, 3}, {{0, 1}, {2, 9}});
+  job.from(0, to_master::PublishResult{1, 0, 100});
+  job.begin_save(20);
+  job.write({0, 2}, {{0, 1}, {1, 8}});
+  job.write({1}, {{0, 1}, {2, 9}});
+  job.write({3}, {{0, 1}, {2, 8}});
+  job.pass(1500ms);
+  job.master.abandoned(2, std::nullopt, job.now);
+  job.collect();
+  EXPECT_THAT(job.elected, ElementsAre(0));
+  ASSERT_TRUE(job.failure);
+  EXPECT_THAT(job.failure->message, HasSubstr("rank 3 (n3) and rank 1 hold different values"));
 }
 
 TEST(Commit, RefusesRanksThatSaveDifferentSteps) {

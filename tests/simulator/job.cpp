@@ -124,7 +124,7 @@ void Job::open_run() {
   on_master([this, turn = log.state().published_count] {
     std::vector<int> writers(ranks_.size());
     std::iota(writers.begin(), writers.end(), 0);
-    master_->begin_training({std::move(writers), turn, {}}, now());
+    master_->begin_training({std::move(writers), turn}, now());
     duties_->begin_retention();
     broadcast(to_rank::RoundAnswer{});
   });

@@ -147,7 +147,7 @@ TEST(SnapshotBuffer, StaysWhenFrozenTensorsAreSetApart) {
   TrackedState state;
   state.add("frozen", view_of(frozen), {.guarded = true}, 0);
   state.add("trained", view_of(trained), {.guarded = true}, 0);
-  Snapshot snapshot(state, 0, 1, {}, Logger());
+  Snapshot snapshot(state, {}, 0, 1, {}, Logger());
   snapshot.note_start();
   snapshot.warming_up()();
   std::ranges::fill(trained, 1.0F);

@@ -49,7 +49,7 @@ TEST(ReplicaSample, ReachesEveryByteInTurnOrAtOnceOnRequest) {
     const ReplicaSample sample(state.all(), 2, {.compare_all = everything});
     int turns = 0;
     for (std::uint64_t turn = 10; turn < 16; ++turn) {
-      const std::string before = sample.hashes(turn);
+      const auto before = sample.hashes(turn);
       memory[byte] ^= std::byte{1};
       if (sample.hashes(turn) != before) ++turns;
     }

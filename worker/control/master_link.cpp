@@ -60,8 +60,14 @@ void MasterLink::receive(int rank, ToMaster message) {
   master_.receive(rank, std::move(message), now());
 }
 
-void MasterLink::answer_round(std::string payload) {
-  post([this, payload = std::move(payload)] { broadcast(to_rank::RoundAnswer{payload}); });
+void MasterLink::answer_round(std::vector<std::string> payloads) {
+  post([this, payloads = std::move(payloads)]() mutable {
+    if (payloads.size() == 1) return broadcast(to_rank::RoundAnswer{std::move(payloads.front())});
+    for (std::size_t rank = 0; rank < payloads.size(); ++rank) {
+      action::Send send{static_cast<int>(rank), to_rank::RoundAnswer{std::move(payloads[rank])}};
+      perform(send);
+    }
+  });
 }
 
 void MasterLink::offer_store(int index, std::shared_ptr<Store> store) {

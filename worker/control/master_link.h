@@ -38,7 +38,7 @@ class MasterLink {
   [[nodiscard]] const Invitation* invitation() const;
 
   void receive_locally(ToMaster message);
-  void answer_round(std::string payload);
+  void answer_round(std::vector<std::string> payloads);  // by rank, or one for all
   void offer_store(int index, std::shared_ptr<Store> store);
   void own_run(std::shared_ptr<Store> store, const entry::Claim& claim,
                std::shared_ptr<Recorder> recorder);

@@ -56,8 +56,8 @@ RankLink::RankLink(Communicator& group, const RunOptions& options, const StopSig
           connection_->send(encode(message));
         }
       }),
-      report_([this](to_master::ShardsWritten written) {
-        mailbox_.with([&](Rank& rank) { rank.shards_written(written.number); });
+      report_([this](to_master::ShardsWritten written, ReplicaHashesByGroup hashes) {
+        mailbox_.with([&](Rank& rank) { rank.shards_written(written.number, std::move(hashes)); });
         send_(std::move(written));
       }) {
   events_.rank_ready(rank_);
@@ -168,6 +168,11 @@ void RankLink::when_elected(std::function<void(to_rank::Elected)> handler) {
 }
 
 std::string RankLink::round(std::string_view what, std::string part, const Answer& answer) {
+  return scatter(what, std::move(part),
+                 [&](const auto& parts) { return std::vector{answer(parts)}; });
+}
+
+std::string RankLink::scatter(std::string_view what, std::string part, const Answers& answers) {
   const Doing meeting(mailbox_, Activity::kMeeting, what);
   // Restoring moves the step far, and a rank may die before its next pulse.
   report_progress();
@@ -177,7 +182,7 @@ std::string RankLink::round(std::string_view what, std::string part, const Answe
     const Doing deciding(mailbox_, Activity::kDeclared, fmt::format("{} (timeouts.start)", what),
                          options_.timeouts.start + options_.timeouts.owner);
     try {
-      master_->answer_round(answer(parts));
+      master_->answer_round(answers(parts));
     } catch (...) {
       throw JobError(current_error());
     }

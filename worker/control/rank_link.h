@@ -17,7 +17,9 @@ class JobError : public Error {
 // A rank's end of the control plane, with its background thread. Rank 0's also holds the master.
 class RankLink {
  public:
+  using Report = Revocable<to_master::ShardsWritten, ReplicaHashesByGroup>;
   using Answer = std::function<std::string(const std::vector<std::string>& parts)>;
+  using Answers = std::function<std::vector<std::string>(const std::vector<std::string>& parts)>;
 
   // `options` and `signals` must outlive this object.
   RankLink(Communicator& group, const RunOptions& options, const StopSignals& signals);
@@ -40,13 +42,16 @@ class RankLink {
   [[nodiscard]] const Revocable<ToMaster>& send() const { return send_; }
 
   // The same, once the shards of a save are written.
-  [[nodiscard]] const Revocable<to_master::ShardsWritten>& report() const { return report_; }
+  [[nodiscard]] const Report& report() const { return report_; }
 
   // `handler` runs on the control thread.
   void when_elected(std::function<void(to_rank::Elected)> handler);
 
   // Every rank gives a part, rank 0 runs `answer` on all of them, and every rank gets the result.
   std::string round(std::string_view what, std::string part, const Answer& answer);
+
+  // The same with a result for each rank, or one for all.
+  std::string scatter(std::string_view what, std::string part, const Answers& answers);
 
   // The store that rank 0 offers as `index`, reached through rank 0.
   [[nodiscard]] std::shared_ptr<Store> relayed_store(int index, std::string url);
@@ -81,7 +86,7 @@ class RankLink {
   EventLoop loop_;
   Poster post_;
   Revocable<ToMaster> send_;
-  Revocable<to_master::ShardsWritten> report_;
+  Report report_;
   Relays relays_;
   std::unique_ptr<MasterLink> master_;
   Invitation invitation_;

@@ -13,31 +13,36 @@ std::uint64_t mark_of(const Tracked& tensor, TensorReader& reader) {
   return hash_bytes(sample).low;
 }
 
-}  // namespace
-
-void FrozenTensors::note_start(const TrackedState& state, TensorReader& reader) {
-  if (state.bytes() < FileWriter::kLeastReused) return;
+// By name, over all of a tensor's boxes.
+std::unordered_map<std::string, std::uint64_t> marks_of(const TrackedState& state,
+                                                        TensorReader& reader) {
+  std::unordered_map<std::string, std::uint64_t> marks;
   reader.open(state);
   for (const Tracked* tensor : state.all()) {
     if (tensor->bytes.empty() || tensor->own_ranges) continue;
-    marks_[tensor->spec.name] = mark_of(*tensor, reader);
+    marks[tensor->spec.name] += mark_of(*tensor, reader);
   }
   reader.close();
+  return marks;
+}
+
+}  // namespace
+
+void FrozenTensors::note_start(const TrackedState& state, TensorReader& reader) {
+  if (state.bytes() >= FileWriter::kLeastReused) marks_ = marks_of(state, reader);
 }
 
 bool FrozenTensors::note_first_save(const TrackedState& state, TensorReader& reader) {
   if (marks_.empty()) return false;
-  auto at_start = std::exchange(marks_, {});
+  const auto now = marks_of(state, reader);
+  std::erase_if(marks_, [&](const auto& at_start) {
+    const auto found = now.find(at_start.first);
+    return found == now.end() || found->second != at_start.second;
+  });
   std::uint64_t bytes = 0;
-  reader.open(state);
   for (const Tracked* tensor : state.all()) {
-    const auto found = at_start.find(tensor->spec.name);
-    if (found == at_start.end() || tensor->bytes.empty()) continue;
-    if (found->second != mark_of(*tensor, reader)) continue;
-    marks_.insert(at_start.extract(found));
-    bytes += tensor->bytes.size();
+    if (contains(tensor->spec.name)) bytes += tensor->bytes.size();
   }
-  reader.close();
   if (bytes < FileWriter::kLeastReused) marks_.clear();
   return !marks_.empty();
 }

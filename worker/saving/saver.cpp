@@ -92,14 +92,15 @@ class Saver::Publisher {
   TaskThread thread_;
 };
 
-Saver::Saver(RankLink& link, const TrackedState& state)
+Saver::Saver(RankLink& link, const TrackedState& state, Layout& layout)
     : link_(link),
       state_(state),
-      planned_changes_(state.changes()),
+      layout_(layout),
+      planned_version_(layout.version()),
       bytes_at_start_(state.bytes()),
-      sample_(state.all(), link.size(), link.options().checkpoint),
-      shards_(
-          new Shards{Snapshot(state, link.rank(), link.size(), link.options(), link.env().log)}) {
+      sample_(state.all(), link.size(), link.options().checkpoint, layout.duties().compared),
+      shards_(new Shards{Snapshot(state, layout.duties(), link.rank(), link.size(), link.options(),
+                                  link.env().log)}) {
   prepare_gpu();
 }
 
@@ -125,7 +126,8 @@ void Saver::guard() {
 void Saver::connect(SaveDestination destination) {
   destination_ = std::move(destination);
   // Restoring may have brought more to save, such as an optimizer's state.
-  if (state_.bytes() > bytes_at_start_) shards_->snapshot.retarget();
+  layout_.agree();
+  if (state_.bytes() > bytes_at_start_) shards_->snapshot.retarget(layout_.duties());
   shards_->snapshot.note_start();
   shard_thread_.post(shards_->snapshot.warming_up());
   link_.when_elected([publisher = std::make_shared<Publisher>(link_, destination_)](
@@ -153,12 +155,12 @@ void Saver::wait_for_earlier_save(std::int64_t step) {
   settle();
 }
 
-std::optional<std::vector<std::string>> Saver::follow_changes() {
-  if (std::exchange(planned_changes_, state_.changes()) == state_.changes()) return std::nullopt;
-  sample_ = ReplicaSample(state_.all(), link_.size(), link_.options().checkpoint);
-  shards_->snapshot.retarget();
+void Saver::follow_changes() {
+  if (std::exchange(planned_version_, layout_.version()) == layout_.version()) return;
+  const Duties duties = layout_.duties();
+  sample_ = ReplicaSample(state_.all(), link_.size(), link_.options().checkpoint, duties.compared);
+  shards_->snapshot.retarget(duties);
   prepare_gpu();
-  return link_.rank() == 0 ? std::optional(sample_.names()) : std::nullopt;
 }
 
 void Saver::save(std::int64_t step, const std::function<CheckpointExtras()>& prepare) {
@@ -175,6 +177,7 @@ void Saver::start_save(const std::function<CheckpointExtras()>& prepare) {
   const Doing copying(link_.mailbox(), Activity::kDeclared, "its snapshot (timeouts.save)",
                       link_.options().timeouts.save);
   CheckpointExtras extras = prepare();
+  const bool agreed = layout_.agree_for_save(link_.mailbox().with(&Rank::save_problem).has_value());
   const Rank::Save save = link_.mailbox().with(&Rank::begin_save);
   link_.send()(save.begun);
   if (save.stuck) {
@@ -184,20 +187,26 @@ void Saver::start_save(const std::function<CheckpointExtras()>& prepare) {
                            fmt::format("it is still stuck writing an earlier save to {}; check "
                                        "that storage answers there",
                                        destination_.store->url(""))}});
-    return;
+  } else if (!agreed) {
+    link_.report()({.number = save.begun.number,
+                    .problem = Problem{ErrorCode::kFailed,
+                                       "its parts have moved to other boxes, which the ranks will "
+                                       "check for at every save from the next on"}},
+                   {});
+  } else {
+    snapshot_and_write(save, std::move(extras));
   }
-  snapshot_and_write(save, std::move(extras));
 }
 
 void Saver::snapshot_and_write(const Rank::Save& save, CheckpointExtras extras) {
   const auto& [number, id] = save.begun;
-  auto names = follow_changes();
+  follow_changes();
   Snapshot::Left left = shards_->snapshot.capture(save.writer, guard_seen_);
   // Starting from the owner's token, a job that restarts often does not sample the same windows.
   const std::uint64_t turn = (hash_text(id.owner).low >> 1U) + static_cast<std::uint64_t>(number);
   std::vector<ReplicaSample::Late> windows;
-  const auto hashes =
-      std::make_shared<std::string>(sample_.hashes(turn, guard_seen_ ? &windows : nullptr));
+  const auto hashes = std::make_shared<ReplicaSample::Hashes>(
+      sample_.hashes(turn, guard_seen_ ? &windows : nullptr));
   const std::size_t jobs = left.guarded.size() + windows.size();
   deferred_ = std::make_shared<SharedWork>(
       jobs,
@@ -217,17 +226,16 @@ void Saver::snapshot_and_write(const Rank::Save& save, CheckpointExtras extras) 
   shard_thread_.post([shards = shards_, recorder = destination_.recorder,
                       store = destination_.store, report = link_.report(), save,
                       deferred = deferred_, hashes, late = std::move(late),
-                      extras = std::move(extras), names = std::move(names)] {
+                      extras = std::move(extras), labels = sample_.labels()] {
     deferred->finish();
     to_master::ShardsWritten result =
         shards->write(*store, save.begun.id, extras, save.follows_published);
     result.number = save.begun.number;
-    result.replica_hashes = *hashes;
-    for (const auto& window : late) ReplicaSample::fill_in(result.replica_hashes, window);
-    result.replicated_tensors = names;
+    for (const auto& window : late) ReplicaSample::fill_in(*hashes, window);
+    ReplicaHashesByGroup explanation = ReplicaSample::digest(labels, *hashes, result);
     // Or a job killed just after this save would leave a hole in its curves.
     if (recorder) recorder->flush();
-    report(std::move(result));
+    report(std::move(result), std::move(explanation));
   });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "worker/control/rank_link.h"
+#include "worker/layout/layout.h"
 #include "worker/saving/replica_sample.h"
 #include "worker/saving/shared_work.h"
 #include "worker/saving/snapshot.h"
@@ -19,10 +19,7 @@ class Saver {
  public:
   // Maps the snapshot buffer, so that a limit on memory shows before the run is claimed. Its pages
   // are faulted in beside the first steps.
-  Saver(RankLink& link, const TrackedState& state);
-
-  // Only while the tracked tensors are those that it was made with.
-  [[nodiscard]] std::vector<std::string> replicated_tensors() const { return sample_.names(); }
+  Saver(RankLink& link, const TrackedState& state, Layout& layout);
 
   void connect(SaveDestination destination);
 
@@ -47,13 +44,12 @@ class Saver {
   void prepare_gpu();
   void start_save(const std::function<CheckpointExtras()>& prepare);
   void snapshot_and_write(const Rank::Save& save, CheckpointExtras extras);
-
-  // If the tracked tensors have changed, plans for them. Rank 0 then returns the replicated ones.
-  [[nodiscard]] std::optional<std::vector<std::string>> follow_changes();
+  void follow_changes();
 
   RankLink& link_;
   const TrackedState& state_;
-  std::uint64_t planned_changes_;
+  Layout& layout_;
+  std::uint64_t planned_version_;
   const std::uint64_t bytes_at_start_;
   ReplicaSample sample_;
   std::shared_ptr<Shards> shards_;

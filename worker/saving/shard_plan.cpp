@@ -6,10 +6,15 @@
 
 namespace stepwell {
 
-ShardPlan::ShardPlan(const std::vector<const Tracked*>& tensors, int ranks, int shards)
-    : shares_(spread(tensors, shards > 0 ? std::min(shards, ranks) : ranks)), ranks_(ranks) {
-  std::ranges::copy_if(tensors, std::back_inserter(unreplicated_),
-                       [](const Tracked* tensor) { return !tensor->replicated(); });
+ShardPlan::ShardPlan(const std::vector<const Tracked*>& tensors, const Duties& duties, int ranks,
+                     int shards)
+    : saved_(duties.saved),
+      shares_(spread(tensors, shards > 0 ? std::min(shards, ranks) : ranks)),
+      ranks_(ranks) {
+  if (duties.subsets) on_every_rank_ = {Section::kModel, Section::kState};
+  for (const Tracked* tensor : tensors) {
+    if (!tensor->replicated()) on_every_rank_.insert(tensor->spec.section);
+  }
 }
 
 std::vector<ShardPlan::Item> ShardPlan::items(std::size_t slot, Section section) const {
@@ -19,8 +24,8 @@ std::vector<ShardPlan::Item> ShardPlan::items(std::size_t slot, Section section)
     const bool whole = bytes.size() == share.tensor->bytes.size();
     items.push_back({share.tensor, whole ? Region(share.tensor->box()) : share.range, bytes});
   };
-  for (const Tracked* tensor : unreplicated_) {
-    if (tensor->spec.section != section || !tensor->saved_here) continue;
+  for (const Tracked* tensor : saved_) {
+    if (tensor->spec.section != section) continue;
     if (tensor->own_ranges) {
       for (const FlatRange range : *tensor->own_ranges) add({tensor, range});
     } else {
@@ -36,7 +41,7 @@ std::vector<ShardPlan::Item> ShardPlan::items(std::size_t slot, Section section)
 
 int ShardPlan::files_before(std::size_t slot, Section section) const {
   const auto in_section = [&](const Tracked* tensor) { return tensor->spec.section == section; };
-  if (std::ranges::any_of(unreplicated_, in_section)) return static_cast<int>(slot);
+  if (on_every_rank_.contains(section)) return static_cast<int>(slot);
   return static_cast<int>(std::ranges::count_if(
       std::span(shares_).first(std::min(slot, shares_.size())),
       [&](const auto& shares) { return std::ranges::any_of(shares, in_section, &Share::tensor); }));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "worker/layout/rank_layout.h"
 #include "worker/saving/frozen.h"
 #include "worker/saving/spread.h"
 
@@ -9,7 +10,8 @@ namespace stepwell {
 class ShardPlan {
  public:
   // `shards` ranks save replicated tensors; 0 for all.
-  ShardPlan(const std::vector<const Tracked*>& tensors, int ranks, int shards);
+  ShardPlan(const std::vector<const Tracked*>& tensors, const Duties& duties, int ranks,
+            int shards);
 
   // With fewer shards than ranks, the shares go round with the writer.
   [[nodiscard]] std::size_t shares() const { return shares_.size(); }
@@ -31,7 +33,8 @@ class ShardPlan {
   [[nodiscard]] std::vector<Item> items(std::size_t slot, Section section) const;
   [[nodiscard]] int files_before(std::size_t slot, Section section) const;
 
-  std::vector<const Tracked*> unreplicated_;
+  std::vector<const Tracked*> saved_;       // of those that are not replicated
+  std::set<Section> on_every_rank_;         // sections for which every rank writes a file
   std::vector<std::vector<Share>> shares_;  // by slot
   int ranks_;
 };

@@ -41,8 +41,8 @@ std::uint64_t room_to_set_apart(const std::vector<ShardFile>& files) {
 
 }  // namespace
 
-Snapshot::Snapshot(const TrackedState& state, int rank, int ranks, const RunOptions& options,
-                   Logger log)
+Snapshot::Snapshot(const TrackedState& state, const Duties& duties, int rank, int ranks,
+                   const RunOptions& options, Logger log)
     : state_(state),
       rank_(rank),
       ranks_(ranks),
@@ -50,11 +50,15 @@ Snapshot::Snapshot(const TrackedState& state, int rank, int ranks, const RunOpti
       log_(std::move(log)),
       reader_(options.timeouts.save),
       writer_(copies_in_turn(options), log_) {
-  retarget();
+  retarget(duties);
 }
 
-void Snapshot::retarget() {
-  plan_.emplace(state_.all(), ranks_, options_.shards);
+void Snapshot::retarget(const Duties& duties) {
+  plan_.emplace(state_.all(), duties, ranks_, options_.shards);
+  plan_files();
+}
+
+void Snapshot::plan_files() {
   // When shares go round, each comes to this rank in time, and the buffer must not grow in a pause.
   std::uint64_t needed = 0;
   std::uint64_t room = 0;
@@ -118,7 +122,7 @@ Snapshot::Left Snapshot::capture(int writer, bool leave_guarded) {
   }
   const auto slot =
       static_cast<std::size_t>(plan_->goes_round() ? (rank_ - writer + ranks_) % ranks_ : rank_);
-  if (std::exchange(frozen_changed_, false)) retarget();
+  if (std::exchange(frozen_changed_, false)) plan_files();
   if (std::exchange(slot_, slot) != slot) adopt(plan_->files(slot, frozen_));
   if (streams_) reader_.open(state_);
   Left left{.on_gpu = gpu_copies_};

@@ -12,12 +12,13 @@ namespace stepwell {
 // `write` does not touch the TrackedState, and may outlive it.
 class Snapshot {
  public:
-  Snapshot(const TrackedState& state, int rank, int ranks, const RunOptions& options, Logger log);
+  Snapshot(const TrackedState& state, const Duties& duties, int rank, int ranks,
+           const RunOptions& options, Logger log);
 
   [[nodiscard]] bool streams() const { return streams_; }
 
   // Plans for the tensors that are tracked now, and keeps the buffer if it is large enough.
-  void retarget();
+  void retarget(const Duties& duties);
 
   // Once the tensors have the values that training starts from.
   void note_start();
@@ -56,6 +57,7 @@ class Snapshot {
     std::vector<Hash> stable_hashes{};
   };
 
+  void plan_files();
   void adopt(std::vector<ShardFile> files);
   void refuse_nan(const ShardFile& file, std::uint64_t offset, Bytes block);
 

@@ -17,7 +17,6 @@ struct Hello {
 };
 STEPWELL_WIRE_FIELDS(Hello, it.digest, it.host, it.processor, it.on_one_core)
 STEPWELL_WIRE_FIELDS(Facts, it.versions, it.settings, it.tensors)
-STEPWELL_WIRE_FIELDS(Box, it.start, it.extent)
 
 namespace {
 
@@ -79,29 +78,6 @@ void warn_of_machines(const Logger& log, const Roster& roster, const std::vector
   }
 }
 
-void check_parts(RankLink& link, const TrackedState& state) {
-  std::vector<const Tracked*> split;
-  using Boxes = std::vector<std::optional<Box>>;
-  Boxes boxes;
-  for (const Tracked* tensor : state.all()) {
-    if (!tensor->start) continue;
-    split.push_back(tensor);
-    boxes.push_back(tensor->saved_here ? std::optional(tensor->box()) : std::nullopt);
-  }
-  if (split.empty()) return;
-  typed_round(link, "checking tensor parts", boxes, [&](const std::vector<Boxes>& all) {
-    for (std::size_t i = 0; i < split.size(); ++i) {
-      std::vector<Region> regions;
-      regions.reserve(all.size());
-      for (const Boxes& of_rank : all) {
-        if (const std::optional<Box>& box = of_rank.at(i)) regions.emplace_back(*box);
-      }
-      check_tiling(split[i]->spec, regions);
-    }
-    return true;
-  });
-}
-
 }  // namespace
 
 Settings run_identity(const RunOptions& options) {
@@ -144,7 +120,6 @@ Roster compare_ranks(RankLink& link, const Settings& library_versions, const Tra
                   throw Error(problem.code, problem.message);
                 });
   }
-  check_parts(link, state);
   return roster;
 }
 

@@ -8,8 +8,8 @@ namespace stepwell {
 // What the run remembers: the caller's identity, and the number of lanes.
 [[nodiscard]] Settings run_identity(const RunOptions& options);
 
-// The handshake. Throws kMismatch on every rank if they differ, and kInvalid if their parts do not
-// make whole tensors. Returns each rank's host, on rank 0.
+// The handshake. Throws kMismatch on every rank if they differ. Returns each rank's host, on
+// rank 0.
 Roster compare_ranks(RankLink& link, const Settings& library_versions, const TrackedState& state);
 
 }  // namespace stepwell

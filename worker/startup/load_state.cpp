@@ -19,6 +19,12 @@ Restoring ask_caller(CheckpointReader& reader, const TrackedState& state,
   return restoring;
 }
 
+// Where ranks track different names, whether this one must account for a stored per-rank value.
+bool is_left_to(const LoadRequest& request, const TensorSpec& stored, int saved_ranks) {
+  return stored.per_rank->rank % request.ranks == request.rank &&
+         (saved_ranks == request.ranks || stored.per_rank->on_resize == OnResize::kRefuse);
+}
+
 }  // namespace
 
 std::optional<int> source_rank(std::string_view name, OnResize rule, int rank, int ranks,
@@ -74,10 +80,20 @@ std::vector<std::string> load_state(CheckpointReader& reader, SharedRestore& res
       targets.push_back({spec.name, tensor->view, tensor->start.value_or(Shape{}), rank});
     }
   }
+  std::vector<std::string_view> shared;  // those that another rank may hold
   for (const TensorEntry& stored : manifest.tensors) {
-    if (wanted(stored.spec)) fit.expect(stored.spec.name);
+    const TensorSpec& spec = stored.spec;
+    if (!wanted(spec)) continue;
+    if (request.joint_fit != nullptr && !spec.per_rank) {
+      shared.push_back(spec.name);
+    } else if (request.joint_fit == nullptr || is_left_to(request, spec, manifest.ranks)) {
+      fit.expect(spec.name);
+    }
   }
+  // Each box of a tensor has the same to say.
+  fit.differences.erase(std::ranges::unique(fit.differences).begin(), fit.differences.end());
   std::ranges::copy(answer.differences, std::back_inserter(fit.differences));
+  if (request.joint_fit != nullptr) request.joint_fit->join(fit, shared);
   if (!fit.differences.empty() && !request.allow_change) {
     throw make_error(ErrorCode::kMismatch,
                      "checkpoint {} does not fit this job:\n  {}\nUse another run location, or "

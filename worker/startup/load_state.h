@@ -1,6 +1,7 @@
 #pragma once
 
 #include "storage/run/checkpoint/checkpoint_reader.h"
+#include "worker/startup/joint_fit.h"
 #include "worker/startup/shared_restore.h"
 #include "worker/tracked_state.h"
 
@@ -13,7 +14,8 @@ struct LoadRequest {
   int ranks = 1;
   bool model_only = false;
   bool allow_change = false;
-  BeforeRestore before{};  // may change the tracked state
+  BeforeRestore before{};         // may change the tracked state
+  JointFit* joint_fit = nullptr;  // for a job with subsets
 };
 
 // Whose stored value `rank` gets; nothing if it keeps its own. Throws kMismatch for a refusal.

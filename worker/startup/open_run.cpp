@@ -28,13 +28,14 @@ constexpr int kOtherRun = 1;
 class Opening {
  public:
   Opening(RankLink& link, Communicator& group, std::shared_ptr<Store> store, const Roster& roster,
-          const TrackedState& state, const BeforeRestore& before_restore)
+          const TrackedState& state, bool subsets, const BeforeRestore& before_restore)
       : link_(link),
         group_(group),
         options_(link.options()),
         env_(link.env()),
         roster_(roster),
         state_(state),
+        subsets_(subsets),
         before_restore_(before_restore) {
     opened_.destination.store = std::move(store);
   }
@@ -157,12 +158,13 @@ class Opening {
     const std::string& url = own ? url_ : candidate.other_run;
     SharedRestore restore(link_, group_, own ? opened_.destination.store : other_store(candidate),
                           !url.starts_with('/'));
+    JointFit joint_fit(link_);
     std::string damage;
     try {
       CheckpointReader reader(restore.store(), env_, candidate.id, candidate.manifest_hash);
-      const auto skipped =
-          load_state(reader, restore, state_,
-                     {link_.rank(), link_.size(), !own, options_.allow_change, before_restore_});
+      const auto skipped = load_state(reader, restore, state_,
+                                      {link_.rank(), link_.size(), !own, options_.allow_change,
+                                       before_restore_, subsets_ ? &joint_fit : nullptr});
       if (link_.rank() == 0 && !skipped.empty()) {
         env_.log.warn("not restored, as the change is allowed: {}", join(skipped, "; "));
       }
@@ -172,6 +174,7 @@ class Opening {
       if (error.code() != ErrorCode::kDamaged) throw;
       damage = error.what();
     }
+    if (subsets_) joint_fit.withdraw();
     restore.withdraw();
     return damage;
   }
@@ -196,6 +199,7 @@ class Opening {
   const Env& env_;
   const Roster& roster_;
   const TrackedState& state_;
+  const bool subsets_;
   const BeforeRestore& before_restore_;
   OpenedRun opened_;
   std::string url_;  // as rank 0 knows the run
@@ -208,9 +212,9 @@ class Opening {
 }  // namespace
 
 OpenedRun open_run(RankLink& link, Communicator& group, std::shared_ptr<Store> store,
-                   const Roster& roster, const TrackedState& state,
+                   const Roster& roster, const TrackedState& state, bool subsets,
                    std::vector<std::string> side_files, const BeforeRestore& before_restore) {
-  return Opening(link, group, std::move(store), roster, state, before_restore)
+  return Opening(link, group, std::move(store), roster, state, subsets, before_restore)
       .open(std::move(side_files));
 }
 

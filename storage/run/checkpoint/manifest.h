@@ -38,12 +38,16 @@ struct FileEntry {
 struct Box {
   Shape start;
   Shape extent;
+
+  auto operator<=>(const Box&) const = default;
 };
 
 // Elements of the tensor in row-major order.
 struct FlatRange {
   std::int64_t begin = 0;
   std::int64_t count = 0;
+
+  auto operator<=>(const FlatRange&) const = default;
 };
 
 using Region = std::variant<Box, FlatRange>;
@@ -96,6 +100,9 @@ void check_manifest(const Manifest& manifest);
 
 // "tensor 'w'", or "tensor 'rng' of rank 3".
 [[nodiscard]] std::string describe_tensor(const TensorSpec& spec);
+
+// "F32 [2, 4] in the model, tied to head".
+[[nodiscard]] std::string describe_spec(const TensorSpec& spec);
 
 // Throws kInvalid unless a tensor or an alias can have this name: UTF-8, 1 to 4,096 bytes, not
 // "__metadata__" and not starting with "__stepwell__".

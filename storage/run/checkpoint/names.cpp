@@ -93,6 +93,13 @@ std::string describe_tensor(const TensorSpec& spec) {
                      spec.per_rank ? fmt::format(" of rank {}", spec.per_rank->rank) : "");
 }
 
+std::string describe_spec(const TensorSpec& spec) {
+  return fmt::format(
+      "{} {} in the {}{}", dtype_name(spec.dtype), format_shape(spec.shape),
+      spec.section == Section::kModel ? "model" : "state",
+      spec.aliases.empty() ? "" : ", tied to " + printable(join(spec.aliases, ", ")));
+}
+
 bool keeps_its_name(const TensorSpec& spec, const Region& region) {
   return !spec.per_rank && is_whole(spec, region);
 }

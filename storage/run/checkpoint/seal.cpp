@@ -16,12 +16,6 @@ namespace {
 // With more files than this, one listing is cheaper than asking for each.
 constexpr std::size_t kListFrom = 16;
 
-std::string describe_spec(const TensorSpec& spec) {
-  return fmt::format("{} {} in the {}{}", dtype_name(spec.dtype), format_shape(spec.shape),
-                     spec.section == Section::kModel ? "model" : "state",
-                     spec.aliases.empty() ? "" : ", tied to " + join(spec.aliases, ", "));
-}
-
 // Joins reports in rank order, so the result is the same whoever does it.
 class Merger {
  public:
