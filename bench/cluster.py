@@ -107,6 +107,18 @@ def slow_rank(build: Path, scratch: Path) -> Rows:
     yield f"gain from moving lanes: {spread(gains, '.2f')} (target: 1.5 or more)"
 
 
+def watching(build: Path, scratch: Path) -> Rows:
+    script = Path(__file__).with_name("jobs") / "watched.py"
+    python = ("env", f"PYTHONPATH={build / 'python'}", "OMP_NUM_THREADS=1", sys.executable)
+    for kind in ("ddp", "mpi"):
+        rows = results(*mpirun(2), *python, script, scratch / kind, kind)
+        row = max(rows, key=lambda row: row["calls"] + row["thread"])
+        yield (
+            f"{kind}, steps of {row['step_s'] * 1000:.1f} ms: end_step takes {row['calls']:.2%} of "
+            f"the time, and the watching thread {row['thread']:.2%} (target: under 0.5% together)"
+        )
+
+
 def many_ranks(build: Path, scratch: Path) -> Rows:
     program = build / "stepwell"
     recipe = ("train.lanes=64", "train.steps=20", "checkpoint.every=2", "keep.last=all", "--json")
@@ -186,6 +198,7 @@ BENCHMARKS: dict[str, Callable[[Path, Path], Rows]] = {
         saving,
         recovery,
         slow_rank,
+        watching,
         many_ranks,
         master,
         curves,

@@ -49,6 +49,9 @@ template <typename Struct>
 constexpr std::size_t kFirstSize = sizeof(Struct);
 template <>
 inline constexpr std::size_t kFirstSize<stepwell_tensor> = offsetof(stepwell_tensor, subset);
+template <>
+inline constexpr std::size_t kFirstSize<stepwell_run_options> =
+    offsetof(stepwell_run_options, step_timeout);
 
 void check_size(const void* given, std::size_t first_size, const char* type);
 void copy_in(const void* given, void* known, std::size_t known_size, const char* type);

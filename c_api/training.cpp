@@ -86,6 +86,7 @@ RunOptions to_run_options(const stepwell_run_options& given) {
   set_time(options.timeouts.start, given.start_timeout, "start_timeout");
   set_time(options.timeouts.save, given.save_timeout, "save_timeout");
   set_time(options.timeouts.writer, given.writer_timeout, "writer_timeout");
+  set_time(options.timeouts.step, given.step_timeout, "step_timeout");
   set_time(options.max_time, given.max_time, "max_time");
   if (given.stop_signals != nullptr) {
     options.stop_signals.clear();

@@ -14,7 +14,7 @@
 namespace stepwell::cli {
 namespace {
 
-using CheckOutcome = Diagnosis::Check::Outcome;
+using CheckOutcome = Checkup::Check::Outcome;
 
 std::uint64_t parse_size(const std::string& given) try {
   const std::uint64_t size = parse_bytes(given);
@@ -38,15 +38,15 @@ std::string_view name_of(CheckOutcome outcome) {
   return "unknown";
 }
 
-std::string to_json(const Diagnosis& diagnosis) {
+std::string to_json(const Checkup& diagnosis) {
   using Json = nlohmann::ordered_json;
   Json checks = Json::array();
-  for (const Diagnosis::Check& check : diagnosis.checks) {
+  for (const Checkup::Check& check : diagnosis.checks) {
     checks.push_back(
         {{"name", check.name}, {"outcome", name_of(check.outcome)}, {"detail", check.detail}});
   }
   Json ranks = Json::array();
-  for (const Diagnosis::Rank& rank : diagnosis.ranks) {
+  for (const Checkup::Rank& rank : diagnosis.ranks) {
     ranks.push_back({{"rank", ranks.size()},
                      {"host", rank.host},
                      {"sees_storage", rank.sees_storage},
@@ -62,9 +62,9 @@ std::string to_json(const Diagnosis& diagnosis) {
 }
 
 // One line for each stretch of ranks that are alike.
-std::string describe_ranks(const std::vector<Diagnosis::Rank>& ranks) {
+std::string describe_ranks(const std::vector<Checkup::Rank>& ranks) {
   std::vector<std::string> lines;
-  for (const Diagnosis::Rank& rank : ranks) {
+  for (const Checkup::Rank& rank : ranks) {
     std::string line =
         fmt::format("({}): {} the storage; {}", rank.host,
                     rank.sees_storage ? "can see" : "not seen to reach", rank.processor);
@@ -80,11 +80,11 @@ std::string describe_ranks(const std::vector<Diagnosis::Rank>& ranks) {
   return text.empty() ? "" : text + "\n";
 }
 
-std::string to_text(const Diagnosis& diagnosis) {
+std::string to_text(const Checkup& diagnosis) {
   std::string text = describe_ranks(diagnosis.ranks);
   std::vector<std::string> failed;
   std::size_t warnings = 0;
-  for (const Diagnosis::Check& check : diagnosis.checks) {
+  for (const Checkup::Check& check : diagnosis.checks) {
     text += fmt::format("{:<8} {:<17} {}\n", name_of(check.outcome), check.name, check.detail);
     if (check.outcome == CheckOutcome::kFailed) failed.push_back(check.name);
     if (check.outcome == CheckOutcome::kWarning) ++warnings;
@@ -119,7 +119,7 @@ int doctor(const Arguments& arguments) {
     return 0;
   }
   try {
-    const Diagnosis diagnosis = diagnose(arguments.text("URL"), group, options);
+    const Checkup diagnosis = diagnose(arguments.text("URL"), group, options);
     if (!leader) return 0;
     print_result(arguments.has("--json") ? to_json(diagnosis) : to_text(diagnosis));
     return diagnosis.failure ? exit_status(*diagnosis.failure) : 0;

@@ -2,7 +2,7 @@
 
 #include <stepwell/logging.h>
 
-#include "coordinator/messages.h"
+#include "coordinator/diagnosis.h"
 
 // What the master's state machines ask their driver to do, in order.
 namespace stepwell {
@@ -50,10 +50,16 @@ struct Close {
   Problem problem;
 };
 
+// The answer to Master::inspect.
+struct Inspected {
+  Diagnosis diagnosis;
+};
+
 }  // namespace action
 
-using Action = std::variant<action::Send, action::Broadcast, action::Log, action::RoundComplete,
-                            action::Abandon, action::Settled, action::Fail, action::Close>;
+using Action =
+    std::variant<action::Send, action::Broadcast, action::Log, action::RoundComplete,
+                 action::Abandon, action::Settled, action::Fail, action::Close, action::Inspected>;
 using Actions = std::vector<Action>;
 
 }  // namespace stepwell

@@ -10,6 +10,7 @@ Master::Master(const MasterOptions& options, Instant now)
       began_(now),
       now_(awake_.at(now)),
       members_(options.ranks, options.timeouts, now_),
+      stalls_(options.timeouts, members_, out_, now_),
       round_(static_cast<std::size_t>(options.ranks)) {}
 
 void Master::joined(int rank, std::string host, Instant now) {
@@ -44,6 +45,7 @@ void Master::begin_training(TrainingSetup setup, Instant now) {
       std::make_unique<Saves>(Saves::Setup{options_.checkpoint, options_.timeouts,
                                            Election(std::move(setup.writers), setup.writer_turn)},
                               members_, out_, now_);
+  stalls_.begin_training(now_);
   if (options_.lanes_to_balance > 0 && options_.ranks > 1) {
     balancer_.emplace(options_.lanes_to_balance, options_.ranks, now_);
   }
@@ -73,7 +75,8 @@ void Master::tick(Instant now) {
   now_ = awake_.at(now);
   out_.emplace_back(action::Broadcast{to_rank::Pulse{}});
   if (phase_ == Phase::kOver) return;
-  if (auto problem = members_.check(now_)) begin_failing(std::move(*problem), false);
+  if (auto problem = members_.check_presence(now_)) begin_failing(std::move(*problem), false);
+  if (phase_ == Phase::kRunning) stalls_.tick(now_);
   if (saves_) saves_->tick(now_);
   if (balancer_ && !move_) move_ = balancer_->review(members_.roster(), now_);
   // The limit runs on while the job is suspended, so this is not awake time.
@@ -90,6 +93,7 @@ std::optional<SaveStatus> Master::save_status() const {
 }
 
 void Master::on(int rank, to_master::Beat message) {
+  stalls_.observe(message, now_);
   members_.progressed(rank, std::move(message.progress), now_);
   if (balancer_) balancer_->observe(rank, message.pace);
   if (rank == 0) recent_step_ = message.pace.recent_step;
@@ -117,8 +121,13 @@ void Master::on(int rank, const to_master::StopRequest& message) {
 void Master::on(int rank, to_master::Failure message) {
   std::erase_if(message.problem.culprits,
                 [&](int culprit) { return culprit < 0 || culprit >= options_.ranks; });
+  if (phase_ == Phase::kRunning) stalls_.pass_blame_on(message.problem, rank, now_);
   // An exception in one rank's own code is no reason to lose a snapshot that it has already taken.
   begin_failing(std::move(message.problem), saves_ && saves_->has_snapshot_of(rank));
+}
+
+void Master::on(int rank, to_master::Inspection message) {
+  if (phase_ == Phase::kRunning) stalls_.receive(rank, std::move(message), now_);
 }
 
 void Master::on(int rank, const to_master::SaveBegun& message) {
@@ -151,6 +160,7 @@ void Master::want_stop(const std::string& reason) {
   if (stop_ != Stop::kNo || loop_has_ended_ || phase_ != Phase::kRunning) return;
   stop_ = Stop::kWanted;
   out_.emplace_back(action::Log{LogLevel::kInfo, reason + "; saving and stopping"});
+  stalls_.stop_requested();
 }
 
 void Master::decide() {
@@ -174,6 +184,7 @@ void Master::decide() {
 }
 
 void Master::advance() {
+  if (phase_ == Phase::kRunning && stalls_.verdict()) begin_failing(*stalls_.verdict(), false);
   if (saves_ && saves_->fatal()) begin_failing(*saves_->fatal(), false);
   if (phase_ == Phase::kDraining && (now_ >= drain_deadline_ || saves_->idle())) {
     phase_ = Phase::kOver;

@@ -9,6 +9,7 @@
 #include "coordinator/balancer.h"
 #include "coordinator/membership.h"
 #include "coordinator/saves.h"
+#include "coordinator/stall_watch.h"
 
 namespace stepwell {
 
@@ -56,10 +57,16 @@ class Master {
 
   void tick(Instant now);
 
+  // Asks all ranks for their stacks. Within a few seconds that gives action::Inspected.
+  void inspect(Instant /*now*/) { stalls_.inspect(); }
+
   [[nodiscard]] Actions take_actions() { return std::exchange(out_, {}); }
   [[nodiscard]] const Membership& members() const { return members_; }
   [[nodiscard]] bool healthy(int rank) const { return members_.healthy(rank, now_); }
   [[nodiscard]] std::optional<SaveStatus> save_status() const;
+
+  // It stays set once it has ended the job.
+  [[nodiscard]] std::optional<Stall> stall() const { return stalls_.stall(now_); }
 
  private:
   enum class Phase { kRunning, kDraining, kOver };
@@ -76,6 +83,7 @@ class Master {
   void on(int rank, to_master::Promise message);
   void on(int rank, const to_master::StopRequest& message);
   void on(int rank, to_master::Failure message);
+  void on(int rank, to_master::Inspection message);
   void on(int rank, const to_master::SaveBegun& message);
   void on(int rank, to_master::ShardsWritten message);
   void on(int rank, const to_master::ReplicaHashes& message);
@@ -92,6 +100,7 @@ class Master {
   Instant now_;  // awake time
   Actions out_;
   Membership members_;
+  StallWatch stalls_;
   std::unique_ptr<Saves> saves_;
   std::optional<Balancer> balancer_;
 

@@ -9,6 +9,18 @@ namespace stepwell {
 
 using Activity = Progress::Activity;
 
+namespace {
+
+// Takes those that only wait out of `ranks`, unless that leaves none. Returns the ones to blame.
+std::vector<int> spare_waiting(std::vector<int>& ranks, const std::set<int>& waiting) {
+  std::vector<int> culprits = ranks;
+  std::erase_if(culprits, [&](int rank) { return waiting.contains(rank); });
+  if (!culprits.empty()) ranks = culprits;
+  return culprits;
+}
+
+}  // namespace
+
 Membership::Membership(int ranks, const Timeouts& timeouts, Instant now)
     : timeouts_(timeouts),
       patience_(PulseTimes(timeouts.rank, ranks).patience),
@@ -61,16 +73,20 @@ Problem Membership::died(int rank, const std::string& reason) const {
           {rank}};
 }
 
-std::optional<Problem> Membership::check(Instant now) const {
+std::optional<Problem> Membership::check_presence(Instant now) const {
   if (auto problem = check_absent(now)) return problem;
-  if (auto problem = check_silent(now)) return problem;
+  return check_silent(now);
+}
+
+std::optional<Problem> Membership::check_progress(Instant now, const std::set<int>& waiting,
+                                                  Duration lead) const {
   // A silent rank's progress is stale, and would put the blame in the wrong place.
   for (int rank = 0; rank < roster_.size(); ++rank) {
     if (member(rank).joined && !healthy(rank, now)) return std::nullopt;
   }
-  if (auto problem = check_overdue(now)) return problem;
-  if (auto problem = check_behind(now)) return problem;
-  return check_jammed(now);
+  if (auto problem = check_overdue(now + lead, waiting)) return problem;
+  if (auto problem = check_behind(now + lead, waiting)) return problem;
+  return check_jammed(now + lead);
 }
 
 std::optional<Problem> Membership::check_absent(Instant now) const {
@@ -121,21 +137,22 @@ std::optional<Problem> Membership::check_silent(Instant now) const {
                  silent};
 }
 
-std::optional<Problem> Membership::check_overdue(Instant now) const {
+std::optional<Problem> Membership::check_overdue(Instant now, const std::set<int>& waiting) const {
   auto overdue = ranks_where([&](const Member& m) {
     return m.progress.activity == Activity::kDeclared && now - m.changed_at > m.progress.limit;
   });
   if (overdue.empty()) return std::nullopt;
+  std::vector<int> culprits = spare_waiting(overdue, waiting);
   const Progress& first = progress(overdue.front());
   return Problem{
       ErrorCode::kRankFailed,
       fmt::format("{} did not finish {} within its limit of {}; its last step was {}. "
                   "Find what holds it up, or raise that limit",
                   roster_.name(overdue), first.what, format_duration(first.limit), first.step),
-      std::move(overdue)};
+      std::move(culprits)};
 }
 
-std::optional<Problem> Membership::check_behind(Instant now) const {
+std::optional<Problem> Membership::check_behind(Instant now, const std::set<int>& waiting) const {
   const Member* waiter = nullptr;
   for (const Member& m : members_) {
     const bool waits =
@@ -152,13 +169,14 @@ std::optional<Problem> Membership::check_behind(Instant now) const {
            m.progress.meetings < waiter->progress.meetings && now - m.changed_at >= patience_;
   });
   if (behind.empty()) return std::nullopt;
+  std::vector<int> culprits = spare_waiting(behind, waiting);
   return Problem{ErrorCode::kRankFailed,
                  fmt::format("{} is alive but never reached {}, where the others have waited for "
                              "{}; its last step was {}. Look for a hang in its own code; if the "
                              "work is meant to be long, declare it or raise timeouts.rank",
                              roster_.name(behind), waiter->progress.what,
                              format_duration(now - waiter->changed_at), last_step(behind)),
-                 std::move(behind)};
+                 std::move(culprits)};
 }
 
 std::optional<Problem> Membership::check_jammed(Instant now) const {

@@ -3,6 +3,7 @@
 #include <stepwell/run_options.h>
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,7 +32,12 @@ class Membership {
   void set_host_answers(int rank, bool answers);
 
   [[nodiscard]] Problem died(int rank, const std::string& reason) const;
-  [[nodiscard]] std::optional<Problem> check(Instant now) const;
+  [[nodiscard]] std::optional<Problem> check_presence(Instant now) const;
+
+  // Whether a wait of stepwell's own is overdue, or will be in `lead` if nothing changes. The ranks
+  // in `waiting` are in the program's own collectives, and are not blamed.
+  [[nodiscard]] std::optional<Problem> check_progress(Instant now, const std::set<int>& waiting,
+                                                      Duration lead = {}) const;
 
  private:
   struct Member {
@@ -51,8 +57,10 @@ class Membership {
 
   [[nodiscard]] std::optional<Problem> check_absent(Instant now) const;
   [[nodiscard]] std::optional<Problem> check_silent(Instant now) const;
-  [[nodiscard]] std::optional<Problem> check_overdue(Instant now) const;
-  [[nodiscard]] std::optional<Problem> check_behind(Instant now) const;
+  [[nodiscard]] std::optional<Problem> check_overdue(Instant now,
+                                                     const std::set<int>& waiting) const;
+  [[nodiscard]] std::optional<Problem> check_behind(Instant now,
+                                                    const std::set<int>& waiting) const;
   [[nodiscard]] std::optional<Problem> check_jammed(Instant now) const;
 
   Timeouts timeouts_;

@@ -8,7 +8,8 @@ constexpr Progress::Activity wire_last(Progress::Activity /*type*/) {
   return Progress::Activity::kWaiting;
 }
 STEPWELL_WIRE_FIELDS(Progress, it.changes, it.meetings, it.step, it.activity, it.what, it.limit)
-STEPWELL_WIRE_FIELDS(Pace, it.steps, it.lanes, it.lane_time, it.sum_time, it.recent_step)
+STEPWELL_WIRE_FIELDS(Pace, it.steps, it.lanes, it.lane_time, it.sum_time, it.recent_step, it.waited,
+                     it.watched)
 
 namespace to_master {
 STEPWELL_WIRE_FIELDS(Beat, it.progress, it.pace)
@@ -20,6 +21,10 @@ STEPWELL_WIRE_FIELDS(PublishResult, it.number, it.writer, it.bytes, it.problem)
 STEPWELL_WIRE_FIELDS(Promise, it.step)
 STEPWELL_WIRE_FIELDS(StopRequest, it.reason)
 STEPWELL_WIRE_FIELDS(Failure, it.problem)
+STEPWELL_WIRE_FIELDS(Inspection::Counter, it.group, it.begun, it.timeout, it.pending, it.operation,
+                     it.age)
+STEPWELL_WIRE_FIELDS(Inspection, it.number, it.waits_in, it.counters, it.place, it.stack,
+                     it.other_threads)
 }  // namespace to_master
 
 namespace to_rank {
@@ -34,6 +39,7 @@ STEPWELL_WIRE_FIELDS(Proposal, )
 STEPWELL_WIRE_FIELDS(Decision, it.step, it.stop, it.save_number, it.split)
 STEPWELL_WIRE_FIELDS(Failing, it.problem)
 STEPWELL_WIRE_FIELDS(End, )
+STEPWELL_WIRE_FIELDS(Inspect, it.number, it.stacks)
 }  // namespace to_rank
 
 std::string encode(const ToMaster& message) { return wire::encode(message); }
@@ -47,8 +53,9 @@ std::optional<ToMaster> decode_to_master(std::string_view frame) {
   if (beat == nullptr) return message;
   // The master does arithmetic with these. The limit is 36 years of nanoseconds.
   const Pace& pace = beat->pace;
-  for (const std::int64_t total : {pace.steps, pace.lanes, pace.lane_time.count(),
-                                   pace.sum_time.count(), pace.recent_step.count()}) {
+  for (const std::int64_t total :
+       {pace.steps, pace.lanes, pace.lane_time.count(), pace.sum_time.count(),
+        pace.recent_step.count(), pace.waited.count(), pace.watched.count()}) {
     if (total < 0 || total >= std::int64_t{1} << 60) return std::nullopt;
   }
   return message;

@@ -49,6 +49,8 @@ struct Pace {
   Duration lane_time{0};
   Duration sum_time{0};
   Duration recent_step{0};  // not a total
+  Duration waited{0};       // in the program's own collectives, by sampling
+  Duration watched{0};      // the time in which that could be told
 };
 
 namespace to_master {
@@ -102,6 +104,26 @@ struct StopRequest {
 
 struct Failure {
   Problem problem;
+};
+
+// Where a rank's training thread is, as seen from another thread.
+struct Inspection {
+  // One of the program's own process groups.
+  struct Counter {
+    std::string group;
+    std::int64_t begun = 0;               // collectives
+    Duration timeout{0};                  // at which the framework gives one up
+    std::optional<std::int64_t> pending;  // the number of the oldest unfinished one,
+    std::string operation;                // what it is,
+    Duration age{0};                      // and how long ago it began
+  };
+
+  std::int64_t number = 0;
+  std::string waits_in{};  // empty unless it is seen to wait for other ranks
+  std::vector<Counter> counters{};
+  std::string place{};  // the stack in a phrase
+  std::string stack{};  // a frame a line, innermost first
+  std::string other_threads{};
 };
 
 }  // namespace to_master
@@ -162,16 +184,21 @@ struct Failing {
 // The run's log is in order, and ranks may leave.
 struct End {};
 
+struct Inspect {
+  std::int64_t number = 0;
+  bool stacks = false;
+};
+
 }  // namespace to_rank
 
-using ToMaster =
-    std::variant<to_master::Beat, to_master::RoundPart, to_master::SaveBegun,
-                 to_master::ShardsWritten, to_master::PublishResult, to_master::Promise,
-                 to_master::StopRequest, to_master::Failure, to_master::ReplicaHashes>;
+using ToMaster = std::variant<to_master::Beat, to_master::RoundPart, to_master::SaveBegun,
+                              to_master::ShardsWritten, to_master::PublishResult,
+                              to_master::Promise, to_master::StopRequest, to_master::Failure,
+                              to_master::ReplicaHashes, to_master::Inspection>;
 using ToRank =
     std::variant<to_rank::Pulse, to_rank::Witnesses, to_rank::RoundAnswer, to_rank::Elected,
                  to_rank::SaveVerdict, to_rank::Proposal, to_rank::Decision, to_rank::Failing,
-                 to_rank::End, to_rank::ReplicaQuestion>;
+                 to_rank::End, to_rank::ReplicaQuestion, to_rank::Inspect>;
 
 [[nodiscard]] std::string encode(const ToMaster& message);
 [[nodiscard]] std::string encode(const ToRank& message);

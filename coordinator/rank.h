@@ -30,7 +30,7 @@ class Rank {
     bool stuck = false;  // earlier shards are still being written, so these cannot be
   };
 
-  // Returns the reply, if any. Witnesses and Elected ask for I/O, and are for the driver.
+  // Returns the reply, if any. Witnesses, Elected and Inspect ask for I/O, and are for the driver.
   [[nodiscard]] std::optional<ToMaster> receive(ToRank message);
 
   [[nodiscard]] std::optional<std::string> take_round_answer();

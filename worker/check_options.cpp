@@ -56,6 +56,7 @@ void check_options(const RunOptions& options) {
   require_time("timeouts.start", options.timeouts.start, 100ms);
   require_time("timeouts.save", options.timeouts.save, 100ms);
   require_time("timeouts.writer", options.timeouts.writer, 100ms);
+  if (options.timeouts.step != 0s) require_time("timeouts.step", options.timeouts.step, 100ms);
 
   const int lanes = options.gradients.lanes;
   require(lanes >= 1 && lanes <= kMaxLanes, "train.lanes", fmt::format("from 1 to {}", kMaxLanes));

@@ -18,6 +18,7 @@ void Generation::start() {
   const RunOptions& options = lasting_.options;
   TrackedState& tensors = lasting_.tensors;
   Communicator& ranks = group_.communicator();
+  link_.inspector().follow_this_thread();
   roster_ = compare_ranks(link_, ranks.versions(), tensors);
   if (options.gradients.count > 0) lanes_.emplace(link_, ranks, tensors.stream());
   tensors.keep_only(lanes_ ? lanes_->own_slices() : std::nullopt);
@@ -59,6 +60,11 @@ void Generation::arrive(std::int64_t step, bool save) {
     arrival = link_.mailbox().await(try_to_arrive);
   }
   lasting_.step = step;
+  link_.inspector().follow_this_thread();
+  // By now the program has loaded its libraries, and made its process groups.
+  if (!std::exchange(has_stepped_, true) && !lanes_ && link_.size() > 1) {
+    link_.inspector().measure_waiting();
+  }
   for (to_rank::Decision& decision : arrival->decisions) {
     if (!decision.split.empty()) lanes_->set_split(std::move(decision.split));
   }

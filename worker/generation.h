@@ -60,6 +60,7 @@ class Generation {
   std::optional<Saver> saver_;
   std::shared_ptr<Recorder> recorder_;
   Instant step_began_;
+  bool has_stepped_ = false;
 };
 
 }  // namespace stepwell

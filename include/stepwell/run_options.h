@@ -37,6 +37,10 @@ struct Timeouts {
   Duration start = std::chrono::minutes(30);   // for each stage of start-up, restoring included
   Duration save = std::chrono::minutes(30);    // for all shards of one checkpoint to land
   Duration writer = std::chrono::seconds(90);  // before an elected writer is replaced
+
+  // Ends a job in which no step ends for this long, outside declared work. With 0, a stall ends it
+  // only just before PyTorch's own timeout would.
+  Duration step{0};
 };
 
 enum class Reduce {

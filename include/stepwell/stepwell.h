@@ -183,6 +183,8 @@ typedef struct stepwell_run_options {
   int no_clear;
   int no_exit_when_stuck;
   int no_nccl; /* sum the gradients of GPUs through host memory and MPI */
+
+  double step_timeout;
 } stepwell_run_options;
 
 typedef struct stepwell_lane {

@@ -9,6 +9,7 @@
 #include "base/random.h"
 #include "python/binding/calls.h"
 #include "python/binding/values.h"
+#include "worker/inspection/python_stacks.h"
 
 namespace stepwell::python {
 namespace {
@@ -65,6 +66,9 @@ void bind_all(nb::module_& module) {
   bind_signals(module);
   module.def("epoch_order", &epoch_order);
   module.def("floats_at", &floats_at, nb::rv_policy::reference);
+  module.def("offer_python_stacks", [](int channel, int signal, int file) {
+    offer_python_stacks({channel, signal, file});
+  });
   module.def("version", &version);
   module.def("parse_bytes", &parse_bytes);
   module.def("parse_duration", [](std::string_view text) { return parse_duration(text).count(); });

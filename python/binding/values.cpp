@@ -94,6 +94,7 @@ RunOptions run_options_of(const nb::dict& options) {
   take(options, "timeouts.start", run.timeouts.start);
   take(options, "timeouts.save", run.timeouts.save);
   take(options, "timeouts.writer", run.timeouts.writer);
+  take(options, "timeouts.step", run.timeouts.step);
   take(options, "identity", run.identity);
   take(options, "config", run.config);
   take(options, "versions", run.versions);

@@ -132,6 +132,7 @@ class Timeouts:
     start: Time | None = None
     save: Time | None = None
     writer: Time | None = None
+    step: Time | None = None
 
     def _options(self) -> dict[str, object]:
         return {

@@ -12,7 +12,7 @@ from datetime import timedelta
 from types import FrameType, TracebackType
 from typing import Literal, Self, SupportsFloat
 
-from . import _core, _errors, _group, _pretrained, _workers
+from . import _core, _errors, _group, _pretrained, _stacks, _workers
 from ._batches import Batches
 from ._errors import Error, InvalidError, Stopped
 from ._kinds import adopt
@@ -178,6 +178,7 @@ class Run:
         if self._core:
             raise InvalidError("the run has been restored already; run.step says where it is")
         self._total = whole("steps", steps)
+        _stacks.offer(os.getpid())
         with self._failing_the_job():
             self._core = core = _core.Run(self._group, self._options | self._late_options())
             weakref.finalize(self, _abandon, core, os.getpid())

@@ -1,114 +1,16 @@
-#include "coordinator/master.h"
-
 #include <random>
-#include <set>
 
 #include "coordinator/step_gate.h"
-#include "tests/support/helpers.h"
+#include "tests/coordinator/scripted_job.h"
 
 namespace stepwell {
 namespace {
 
-using namespace std::chrono_literals;
-using Activity = Progress::Activity;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
-// A master with four scripted ranks on hosts n0 to n3, whose time moves only in `pass`.
-class Job {
- public:
-  static constexpr int kRanks = 4;
-
-  explicit Job(MasterOptions options = {}) : master(sized(options), now) {
-    for (int rank = 0; rank < kRanks; ++rank) master.joined(rank, "n" + std::to_string(rank), now);
-    master.begin_training({{0, 1, 2, 3}, 0}, now);
-  }
-
-  void from(int rank, const ToMaster& message) {
-    // Through the wire format, as in a real job.
-    master.receive(rank, *decode_to_master(encode(message)), now);
-    collect();
-  }
-
-  void is(int rank, Activity activity, std::uint64_t meetings, Duration limit = {}) {
-    Progress& at = progress.at(static_cast<std::size_t>(rank));
-    at = {at.changes + 1, meetings, 7, activity, "the sum", limit};
-  }
-
-  void pass(Duration time) {
-    for (const Instant end = now + time; now < end;) {
-      now += 100ms;
-      for (int rank = 0; rank < kRanks; ++rank) {
-        if (!silent.contains(rank)) {
-          from(rank, to_master::Beat{progress.at(static_cast<std::size_t>(rank)), {}});
-        }
-      }
-      master.tick(now);
-      collect();
-    }
-  }
-
-  void begin_save(std::int64_t step) {
-    ++number;
-    for (int rank = 0; rank < kRanks; ++rank) {
-      from(rank, to_master::SaveBegun{number, {step, "0123abcd", 1}});
-    }
-  }
-
-  void write(std::initializer_list<int> ranks,
-             const std::map<int, std::uint64_t>& digests = {{0, 1}}) {
-    for (const int rank : ranks) from(rank, to_master::ShardsWritten{number, "report", digests});
-  }
-
-  void fail_save(std::int64_t step) {
-    begin_save(step);
-    from(2, to_master::ShardsWritten{number, "", {}, Problem{ErrorCode::kNoSpace, "disk full"}});
-    write({0, 1, 3});
-    master.abandoned(number, std::nullopt, now);
-    collect();
-  }
-
-  void collect() {
-    for (Action& next : master.take_actions()) {
-      if (auto* send = std::get_if<action::Send>(&next)) {
-        (std::holds_alternative<to_rank::Elected>(send->message) ? elected : asked)
-            .push_back(send->rank);
-      }
-      if (auto* entry = std::get_if<action::Log>(&next)) log += entry->text + "\n";
-      if (auto* fail = std::get_if<action::Fail>(&next)) failure = fail->problem;
-      if (std::holds_alternative<action::Abandon>(next)) ++abandons;
-      if (std::holds_alternative<action::Close>(next)) closed = true;
-      if (auto* all = std::get_if<action::Broadcast>(&next)) {
-        if (auto* v = std::get_if<to_rank::SaveVerdict>(&all->message)) verdicts.push_back(*v);
-        if (auto* d = std::get_if<to_rank::Decision>(&all->message)) decisions.push_back(*d);
-        if (std::holds_alternative<to_rank::Proposal>(all->message)) ++proposals;
-      }
-    }
-  }
-
-  Instant now{};
-  Master master;
-  std::array<Progress, kRanks> progress{};
-  std::set<int> silent;
-  std::int64_t number = 0;
-
-  std::vector<int> elected;
-  std::vector<int> asked;
-  std::vector<to_rank::SaveVerdict> verdicts;
-  std::vector<to_rank::Decision> decisions;
-  int abandons = 0;
-  int proposals = 0;
-  std::optional<Problem> failure;
-  bool closed = false;
-  std::string log;
-
- private:
-  static MasterOptions sized(MasterOptions options) {
-    options.ranks = kRanks;
-    return options;
-  }
-};
+using Job = ScriptedJob;
 
 TEST(Commit, ElectsNobodyUntilEveryShardHasLanded) {
   Job job;

@@ -60,6 +60,7 @@ class Job {
   void perform(action::Settled& action);
   void perform(action::Fail& action);
   void perform(action::Close& action);
+  void perform(action::Inspected& /*action*/) {}
 
   World& world_;
   RunOptions options_;

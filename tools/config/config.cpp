@@ -27,7 +27,8 @@ constexpr auto kKeys = std::to_array<std::string_view>({
     "checkpoint.compare", "checkpoint.memory", "checkpoint.copies",
     "keep.last", "keep.every", "keep.best.metric", "keep.best.mode", "keep.best.evaluator",
     "keep.evaluators", "keep.unscored", "keep.grace",
-    "timeouts.rank", "timeouts.owner", "timeouts.start", "timeouts.save", "timeouts.writer"});
+    "timeouts.rank", "timeouts.owner", "timeouts.start", "timeouts.save", "timeouts.writer",
+    "timeouts.step"});
 // clang-format on
 
 constexpr std::int64_t kBillion = 1'000'000'000;
@@ -201,6 +202,7 @@ Config read_config(Fields& fields, const std::vector<std::string>& overrides) {
   fields.duration("timeouts.start", timeouts.start, 100ms);
   fields.duration("timeouts.save", timeouts.save, 100ms);
   fields.duration("timeouts.writer", timeouts.writer, 100ms);
+  if (fields.has("timeouts.step")) fields.duration("timeouts.step", timeouts.step, 0s);
   config.resolved = fields.resolved();
   return config;
 }

@@ -22,7 +22,7 @@ class Doctor {
         interruption_(options.interrupted),
         env_(Env::system({}, [this] { return interruption_.requested(); })) {}
 
-  Diagnosis run(const std::string& location) {
+  Checkup run(const std::string& location) {
     if (group_.size() > 1) ranks_.emplace(group_, env_, interruption_, kRankPatience);
     try {
       examine(location);
@@ -113,7 +113,7 @@ class Doctor {
 
 }  // namespace
 
-Diagnosis diagnose(const std::string& location, const Group& group, const DoctorOptions& options) {
+Checkup diagnose(const std::string& location, const Group& group, const DoctorOptions& options) {
   return Doctor(group, options).run(location);
 }
 

@@ -19,7 +19,7 @@ struct DoctorOptions {
   std::function<bool()> interrupted{};
 };
 
-struct Diagnosis {
+struct Checkup {
   struct Check {
     enum class Outcome { kOk, kWarning, kFailed, kSkipped };
 
@@ -43,7 +43,7 @@ struct Diagnosis {
 
 // Tests the storage in a scratch folder below `location`, which may hold a live run. All ranks of
 // `group` call it; only rank 0's result is complete, but `failure` is the same on all.
-[[nodiscard]] Diagnosis diagnose(const std::string& location, const Group& group,
-                                 const DoctorOptions& options);
+[[nodiscard]] Checkup diagnose(const std::string& location, const Group& group,
+                               const DoctorOptions& options);
 
 }  // namespace stepwell

@@ -7,10 +7,10 @@
 
 namespace stepwell {
 
-// Builds a Diagnosis, one check at a time.
+// Builds a Checkup, one check at a time.
 class Findings {
  public:
-  using Outcome = Diagnosis::Check::Outcome;
+  using Outcome = Checkup::Check::Outcome;
 
   // Runs `test`, which returns what it saw or throws why the check fails. True if it passed.
   // kInterrupted and kRankFailed pass through.
@@ -20,7 +20,7 @@ class Findings {
   void fail(const std::string& name, const Error& error);
   void measure(const std::string& name, double value) { diagnosis.measured[name] = value; }
 
-  Diagnosis diagnosis;
+  Checkup diagnosis;
 };
 
 // "1.2 GiB/s".

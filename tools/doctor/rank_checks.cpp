@@ -13,7 +13,7 @@
 
 namespace stepwell {
 
-STEPWELL_WIRE_FIELDS(Diagnosis::Rank, it.host, it.processor, it.versions)
+STEPWELL_WIRE_FIELDS(Checkup::Rank, it.host, it.processor, it.versions)
 
 namespace {
 
@@ -82,13 +82,13 @@ std::vector<std::string> RankChecks::gather(const std::string& message, const st
 }
 
 void RankChecks::check_software(Findings& findings) {
-  Diagnosis::Rank self{host_name(), false, processor_type(), communicator_->versions()};
+  Checkup::Rank self{host_name(), false, processor_type(), communicator_->versions()};
   self.versions["stepwell"] = version();
-  std::vector<Diagnosis::Rank>& ranks = findings.diagnosis.ranks;
+  std::vector<Checkup::Rank>& ranks = findings.diagnosis.ranks;
   std::vector<std::string> processors;
   std::set<std::string> libraries;
   for (const std::string& bytes : gather(wire::encode(self), "the ranks' versions")) {
-    ranks.push_back(wire::decode<Diagnosis::Rank>(bytes).value_or(Diagnosis::Rank{}));
+    ranks.push_back(wire::decode<Checkup::Rank>(bytes).value_or(Checkup::Rank{}));
     roster_.hosts.push_back(ranks.back().host);
     processors.push_back(ranks.back().processor);
     for (const auto& [name, value] : ranks.back().versions) libraries.insert(name);
@@ -98,7 +98,7 @@ void RankChecks::check_software(Findings& findings) {
     for (const std::string& name : libraries) {
       std::vector<std::string> values;
       values.reserve(ranks.size());
-      for (const Diagnosis::Rank& rank : ranks) {
+      for (const Checkup::Rank& rank : ranks) {
         values.push_back(rank.versions.contains(name) ? rank.versions.at(name) : "(none)");
       }
       if (auto line = describe_odd_ranks(roster_, name, values)) odd.push_back(std::move(*line));

@@ -73,6 +73,7 @@ class MasterLink {
   void perform(action::Settled& settled);
   void perform(action::Fail& fail);
   void perform(action::Close& close);
+  void perform(action::Inspected& /*inspected*/) {}
 
   Context context_;
   LaunchEvents events_;

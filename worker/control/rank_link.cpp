@@ -59,7 +59,8 @@ RankLink::RankLink(Communicator& group, const RunOptions& options, const StopSig
       report_([this](to_master::ShardsWritten written, ReplicaHashesByGroup hashes) {
         mailbox_.with([&](Rank& rank) { rank.shards_written(written.number, std::move(hashes)); });
         send_(std::move(written));
-      }) {
+      }),
+      inspector_(env_, send_) {
   events_.rank_ready(rank_);
   mailbox_.with([&](Rank& rank) {
     rank.progress = {.changes = 1,
@@ -208,7 +209,10 @@ Error RankLink::fail(const Error& error, bool blame_this_rank) {
 }
 
 void RankLink::report_progress() {
-  send_(mailbox_.with([](const Rank& rank) { return to_master::Beat{rank.progress, rank.pace}; }));
+  auto beat =
+      mailbox_.with([](const Rank& rank) { return to_master::Beat{rank.progress, rank.pace}; });
+  inspector_.add_waiting_to(beat.pace);
+  send_(std::move(beat));
 }
 
 void RankLink::tick() {
@@ -231,6 +235,8 @@ void RankLink::receive(ToRank message) {
     if (watch_) watch_->set_witnesses(*witnesses);
   } else if (auto* elected = std::get_if<to_rank::Elected>(&message)) {
     if (on_elected_) on_elected_(std::move(*elected));
+  } else if (const auto* question = std::get_if<to_rank::Inspect>(&message)) {
+    inspector_.inspect(*question);
   } else if (auto reply = mailbox_.deliver(std::move(message))) {
     send_(std::move(*reply));
   } else if (mailbox_.with(&Rank::ended)) {

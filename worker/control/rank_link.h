@@ -5,6 +5,7 @@
 #include "transport/communicator.h"
 #include "worker/control/master_link.h"
 #include "worker/control/master_watch.h"
+#include "worker/inspection/inspector.h"
 
 namespace stepwell {
 
@@ -31,6 +32,7 @@ class RankLink {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] const RunOptions& options() const { return options_; }
   [[nodiscard]] Mailbox& mailbox() { return mailbox_; }
+  [[nodiscard]] Inspector& inspector() { return inspector_; }
 
   // Its waits end once the job has, and its log goes nowhere once this object is gone.
   [[nodiscard]] const Env& env() const { return env_; }
@@ -87,6 +89,7 @@ class RankLink {
   Poster post_;
   Revocable<ToMaster> send_;
   Report report_;
+  Inspector inspector_;
   Relays relays_;
   std::unique_ptr<MasterLink> master_;
   Invitation invitation_;
