@@ -2,8 +2,9 @@
 
 #include <stepwell/error.h>
 
-#include <charconv>
 #include <cmath>
+
+#include "base/text.h"
 
 namespace stepwell {
 namespace {
@@ -12,10 +13,8 @@ template <typename Number>
 std::optional<Number> parse_number(std::string text) {
   std::erase(text, '_');
   if (text.starts_with('+')) text.erase(0, 1);
-  Number number{};
-  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (failure != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return std::isfinite(number) ? std::optional(number) : std::nullopt;
+  const std::optional<Number> number = parse_all<Number>(text);
+  return number && std::isfinite(*number) ? number : std::nullopt;
 }
 
 // Takes `unit` or its plural off the end of `word`.

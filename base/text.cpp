@@ -8,9 +8,9 @@
 #include <boost/algorithm/hex.hpp>
 #include <boost/algorithm/string/case_conv.hpp>
 #include <boost/algorithm/string/replace.hpp>
-#include <charconv>
 #include <cmath>
 #include <ctime>
+#include <span>
 
 #include "base/env.h"
 #include "base/error.h"
@@ -183,10 +183,7 @@ std::optional<std::string> from_hex(std::string_view hex) {
 }
 
 std::optional<std::int64_t> parse_integer(std::string_view text) {
-  std::int64_t value = 0;
-  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (failure != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return value;
+  return parse_all<std::int64_t>(text);
 }
 
 std::string format_ranks(const std::vector<int>& ranks) {
@@ -205,11 +202,8 @@ std::string format_shape(const Shape& shape) { return fmt::format("[{}]", fmt::j
 
 std::string join(const std::vector<std::string>& items, std::string_view separator,
                  std::size_t limit) {
-  std::string text;
-  for (std::size_t i = 0; i < std::min(items.size(), limit); ++i) {
-    if (i > 0) text += separator;
-    text += items[i];
-  }
+  const auto shown = std::span(items).first(std::min(items.size(), limit));
+  std::string text = fmt::to_string(fmt::join(shown, separator));
   if (items.size() > limit) text += fmt::format("{}and {} more", separator, items.size() - limit);
   return text;
 }

@@ -3,6 +3,7 @@
 #include <stepwell/tensor.h>
 #include <stepwell/text.h>
 
+#include <charconv>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,7 +21,16 @@ namespace stepwell {
 [[nodiscard]] std::string to_hex(std::string_view bytes);
 [[nodiscard]] std::optional<std::string> from_hex(std::string_view hex);
 
-// The whole of `text` as a decimal integer.
+// Nothing unless all of `text` is one decimal number.
+template <typename Number>
+[[nodiscard]] std::optional<Number> parse_all(std::string_view text) {
+  Number number{};
+  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (failure != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return number;
+}
+
+[[nodiscard]] inline auto whole_number(std::string_view text) { return parse_all<int>(text); }
 [[nodiscard]] std::optional<std::int64_t> parse_integer(std::string_view text);
 
 // "rank 2", "ranks 0-1, 5". `ranks` is sorted; a long list is cut short.

@@ -3,8 +3,6 @@
 #include <fmt/format.h>
 #include <stepwell/keep.h>
 
-#include <charconv>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -38,14 +36,6 @@ template <typename Number>
     text.remove_prefix(piece.empty() ? 1 : piece.size());
   }
   return pieces;
-}
-
-// Nothing unless all of `text` is one number.
-[[nodiscard]] inline std::optional<int> whole_number(std::string_view text) {
-  int number = 0;
-  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (failure != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return number;
 }
 
 }  // namespace stepwell

@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "base/descriptor.h"
 #include "base/logger.h"
 #include "base/machine.h"
 
@@ -40,11 +41,8 @@ std::optional<int> terminal_width() {
   const std::string device = std::filesystem::read_symlink(parent / "fd/2", ignored);
   if (!launcher || !(device.starts_with("/dev/pts/") || device.starts_with("/dev/tty")))
     return std::nullopt;
-  const int descriptor = open(device.c_str(), O_WRONLY | O_NOCTTY | O_NONBLOCK | O_CLOEXEC);
-  if (descriptor < 0) return 0;
-  const std::optional<int> width = width_of(descriptor);
-  close(descriptor);
-  return width;
+  const Descriptor terminal(open(device.c_str(), O_WRONLY | O_NOCTTY | O_NONBLOCK | O_CLOEXEC));
+  return terminal ? width_of(terminal.get()) : 0;
 }
 
 bool wants_bar() {

@@ -6,7 +6,7 @@
 #include <array>
 
 #include "base/machine.h"
-#include "base/words.h"
+#include "base/text.h"
 
 namespace stepwell::launch {
 namespace {
@@ -34,11 +34,7 @@ Words shielded(const Words& command) {
   };
   if (std::ranges::none_of(command, misread) && !command[0].starts_with('-')) return command;
   std::string script = "exec";
-  for (const std::string& word : command) {
-    script += " '";
-    for (const char c : word) script += c == '\'' ? std::string("'\\''") : std::string(1, c);
-    script += '\'';
-  }
+  for (const std::string& word : command) script += " '" + replaced(word, "'", "'\\''") + "'";
   return {"sh", "-c", script};
 }
 

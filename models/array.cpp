@@ -11,7 +11,9 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <map>
 
+#include "base/bytes.h"
 #include "models/invalid.h"
 
 namespace stepwell::models {
@@ -20,10 +22,6 @@ namespace {
 constexpr std::size_t kMaxDimensions = 32;
 constexpr std::size_t kMaxNpyHeader = 65536;
 constexpr std::string_view kNpyMagic = "\x93NUMPY";
-
-std::string_view as_text(std::span<const std::byte> bytes) {
-  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
-}
 
 template <typename T>
 T load(const std::byte* source, bool big_endian) {
@@ -79,18 +77,10 @@ std::string_view npy_field(std::string_view header, std::string_view key) {
 }
 
 void read_npy_type(std::string_view text, Array& array) {
-  constexpr std::array<std::pair<std::string_view, DType>, 12> kTypes{{{"b1", DType::kBool},
-                                                                       {"u1", DType::kU8},
-                                                                       {"i1", DType::kI8},
-                                                                       {"u2", DType::kU16},
-                                                                       {"i2", DType::kI16},
-                                                                       {"u4", DType::kU32},
-                                                                       {"i4", DType::kI32},
-                                                                       {"u8", DType::kU64},
-                                                                       {"i8", DType::kI64},
-                                                                       {"f2", DType::kF16},
-                                                                       {"f4", DType::kF32},
-                                                                       {"f8", DType::kF64}}};
+  static const std::map<std::string_view, DType> types{
+      {"b1", DType::kBool}, {"u1", DType::kU8},  {"i1", DType::kI8},  {"u2", DType::kU16},
+      {"i2", DType::kI16},  {"u4", DType::kU32}, {"i4", DType::kI32}, {"u8", DType::kU64},
+      {"i8", DType::kI64},  {"f2", DType::kF16}, {"f4", DType::kF32}, {"f8", DType::kF64}};
   if (text.starts_with('[')) {
     throw invalid("holds records with named fields; save one plain array of numbers");
   }
@@ -105,8 +95,8 @@ void read_npy_type(std::string_view text, Array& array) {
         "holds pickled Python objects, which are never loaded; save numbers, as with "
         "numpy.save(path, numpy.stack(rows).astype('float32'))");
   }
-  const auto* type = std::ranges::find(kTypes, code, &decltype(kTypes)::value_type::first);
-  if (type == kTypes.end()) {
+  const auto type = types.find(code);
+  if (type == types.end()) {
     throw invalid("has the NumPy type '{}'; save integers or floats, as with .astype('float32')",
                   printable(name));
   }
@@ -181,7 +171,7 @@ void convert_to(const Array& array, std::span<Out> out) {
 
 }  // namespace
 
-bool is_gzip(std::span<const std::byte> file) { return as_text(file).starts_with("\x1f\x8b"); }
+bool is_gzip(std::span<const std::byte> file) { return text_of(file).starts_with("\x1f\x8b"); }
 
 Bytes gunzip(std::span<const std::byte> file) {
   constexpr std::size_t kSmallest = 18;
@@ -195,7 +185,7 @@ Bytes gunzip(std::span<const std::byte> file) {
   const std::size_t most = std::min<std::uint64_t>(file.size() * kBestRatio, kMaxDataBytes);
   Bytes out(std::min<std::size_t>(load<std::uint32_t>(file.last(4).data(), false), most));
   std::size_t filled = 0;
-  while (as_text(file).find_first_not_of('\0') != std::string_view::npos) {
+  while (text_of(file).find_first_not_of('\0') != std::string_view::npos) {
     const std::span<std::byte> room = out.span().subspan(filled);
     std::size_t read = 0;
     std::size_t written = 0;
@@ -219,30 +209,14 @@ Bytes gunzip(std::span<const std::byte> file) {
 }
 
 Array parse_idx(std::span<const std::byte> file) {
+  static const std::map<std::uint32_t, DType> types{{0x08, DType::kU8},  {0x09, DType::kI8},
+                                                    {0x0B, DType::kI16}, {0x0C, DType::kI32},
+                                                    {0x0D, DType::kF32}, {0x0E, DType::kF64}};
   need_header(file, 4);
-  Array array{.big_endian = true};
-  switch (load<std::uint32_t>(file.data(), true) >> 8U) {
-    case 0x08:
-      array.dtype = DType::kU8;
-      break;
-    case 0x09:
-      array.dtype = DType::kI8;
-      break;
-    case 0x0B:
-      array.dtype = DType::kI16;
-      break;
-    case 0x0C:
-      array.dtype = DType::kI32;
-      break;
-    case 0x0D:
-      array.dtype = DType::kF32;
-      break;
-    case 0x0E:
-      array.dtype = DType::kF64;
-      break;
-    default:
-      throw invalid("is not an IDX or NPY file; write an array with numpy.save");
-  }
+  const auto type = types.find(load<std::uint32_t>(file.data(), true) >> 8U);
+  if (type == types.end())
+    throw invalid("is not an IDX or NPY file; write an array with numpy.save");
+  Array array{.dtype = type->second, .big_endian = true};
   const std::size_t header = 4 + 4 * std::to_integer<std::size_t>(file[3]);
   need_header(file, header);
   for (std::size_t at = 4; at < header; at += 4) {
@@ -253,7 +227,7 @@ Array parse_idx(std::span<const std::byte> file) {
 
 Array parse_npy(std::span<const std::byte> file) {
   need_header(file, 12);
-  if (!as_text(file).starts_with(kNpyMagic)) throw invalid("is not an NPY file");
+  if (!text_of(file).starts_with(kNpyMagic)) throw invalid("is not an NPY file");
   const int major = std::to_integer<int>(file[6]);
   if (major < 1 || major > 3) throw invalid("has NPY version {}; 1 to 3 can be read", major);
   const std::size_t start = major == 1 ? 10 : 12;
@@ -263,7 +237,7 @@ Array parse_npy(std::span<const std::byte> file) {
     throw invalid("has an NPY header of {} bytes; the limit is {}", length, kMaxNpyHeader);
   }
   need_header(file, start + length);
-  const std::string_view header = as_text(file.subspan(start, length));
+  const std::string_view header = text_of(file.subspan(start, length));
 
   Array array;
   read_npy_type(npy_field(header, "descr"), array);
@@ -283,7 +257,7 @@ Array parse_array(std::span<const std::byte> file) {
        {"BZh", "is compressed with bzip2; unpack it, or use gzip"},
        {"\x28\xb5\x2f\xfd", "is compressed with zstd; unpack it, or use gzip"},
        {"version https://git-lfs", "is a Git LFS pointer; fetch the data with `git lfs pull`"}}};
-  const std::string_view text = as_text(file);
+  const std::string_view text = text_of(file);
   if (text.empty()) throw invalid("is empty; copy or fetch it again");
   for (const auto& [magic, advice] : kLookalikes) {
     if (text.starts_with(magic)) throw invalid("{}", advice);

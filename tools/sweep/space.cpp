@@ -7,7 +7,6 @@
 #include "base/hash.h"
 #include "base/json.h"
 #include "base/text.h"
-#include "base/words.h"
 #include "models/invalid.h"
 
 namespace stepwell::sweep {
@@ -65,10 +64,8 @@ void flatten_choice(const std::string& key, const config::YamlNode& node, const 
 std::optional<double> bound_of(const config::YamlNode& node) {
   std::string text(trimmed(node.text));
   std::erase(text, '_');
-  double number = 0;
-  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), number);
-  const bool whole_text = failure == std::errc() && end == text.data() + text.size();
-  return whole_text && std::abs(number) <= 1e15 ? std::optional(number) : std::nullopt;
+  const std::optional<double> number = parse_all<double>(text);
+  return number && std::abs(*number) <= 1e15 ? number : std::nullopt;
 }
 
 void merge_into(SweepPoint& point, SweepPoint more) {

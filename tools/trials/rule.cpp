@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "base/text.h"
+#include "base/words.h"
 #include "tools/trials/survey.h"
 
 namespace stepwell {
@@ -51,12 +51,8 @@ std::string usual_metric(std::set<std::string> names) {
 Best::Mode mode_by_name(std::string_view metric) {
   const std::string name = to_lower(metric);
   if (name.ends_with("loss")) return Best::Mode::kMin;
-  for (std::size_t start = 0; start < name.size();) {
-    const std::size_t end = std::min(name.find_first_of("_-./@ ", start), name.size());
-    if (std::ranges::count(kLowerIsBetter, name.substr(start, end - start)) > 0) {
-      return Best::Mode::kMin;
-    }
-    start = end + 1;
+  for (const std::string_view word : split(name, "_-./@ ")) {
+    if (std::ranges::count(kLowerIsBetter, word) > 0) return Best::Mode::kMin;
   }
   return Best::Mode::kMax;
 }

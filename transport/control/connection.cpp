@@ -32,7 +32,7 @@ std::string address_of_peer(const Tcp::socket& socket) {
 
 // Callers write to the socket themselves, so that a short frame is with the kernel when `send`
 // returns, even if the process ends next. The loop reads, and writes what did not fit.
-class Stream : public std::enable_shared_from_this<Stream> {
+class Stream final : public Connection, public std::enable_shared_from_this<Stream> {
  public:
   Stream(EventLoop::Impl& loop, Tcp::socket socket)
       : loop_(loop),
@@ -44,7 +44,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
     setsockopt(descriptor_, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   }
 
-  void start(Connection::OnFrame on_frame, Connection::OnClose on_close) {
+  void start(OnFrame on_frame, OnClose on_close) override {
     asio::post(loop_.io, [self = shared_from_this(), on_frame = std::move(on_frame),
                           on_close = std::move(on_close)]() mutable {
       if (self->closed_by_us_) return;
@@ -54,7 +54,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
     });
   }
 
-  void send(std::string frame) {
+  void send(std::string frame) override {
     if (frame.size() > kMaxFrameSize) {
       throw make_error(ErrorCode::kInvalid, "a control message of {} is over the limit of {}",
                        format_bytes(frame.size()), format_bytes(kMaxFrameSize));
@@ -68,7 +68,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
     }
   }
 
-  void close() {
+  void close() override {
     const std::lock_guard lock(mutex_);
     if (closed_by_us_.exchange(true)) return;
     ++loop_.closing_connections;
@@ -80,20 +80,20 @@ class Stream : public std::enable_shared_from_this<Stream> {
     });
   }
 
-  bool flushed() const {
+  bool flushed() const override {
     const std::lock_guard lock(mutex_);
     return queue_.empty();
   }
 
   // By the kernel's account, so that a pause of this process is not taken for the peer's silence.
-  Duration quiet_for() const {
+  Duration quiet_for() const override {
     const std::lock_guard lock(mutex_);
     if (descriptor_ < 0) return SteadyClock::now() - last_arrival_;
     if (bytes_queued(SIOCINQ) > 0) return Duration::zero();
     return milliseconds(tcp_state().tcpi_last_data_recv);
   }
 
-  bool host_answers() const {
+  bool host_answers() const override {
     const std::lock_guard lock(mutex_);
     if (host_lost_ || descriptor_ < 0) return !host_lost_;
     const tcp_info state = tcp_state();
@@ -103,7 +103,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
     return !resent_in_vain && state.tcpi_probes < 2;
   }
 
-  const std::string& peer() const { return peer_; }
+  std::string peer_address() const override { return peer_; }
 
  private:
   struct Outgoing {
@@ -216,7 +216,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
   void end(const std::string& reason) {
     release_socket();
     on_frame_ = nullptr;
-    const Connection::OnClose on_close = std::exchange(on_close_, nullptr);
+    const OnClose on_close = std::exchange(on_close_, nullptr);
     if (on_close && listening()) on_close(reason);
   }
 
@@ -266,8 +266,8 @@ class Stream : public std::enable_shared_from_this<Stream> {
   asio::steady_timer linger_timer_;
   const std::string peer_;
   FrameDecoder decoder_{kMaxFrameSize};
-  Connection::OnFrame on_frame_;
-  Connection::OnClose on_close_;
+  OnFrame on_frame_;
+  OnClose on_close_;
   bool reading_ = false;
   std::atomic<bool> closed_by_us_ = false;
 
@@ -278,26 +278,6 @@ class Stream : public std::enable_shared_from_this<Stream> {
   bool host_lost_ = false;
   int failure_ = 0;
   Instant last_arrival_;  // once the socket is gone
-};
-
-// The stream outlives this for as long as it has something left to deliver.
-class StreamHandle final : public Connection {
- public:
-  explicit StreamHandle(std::shared_ptr<Stream> stream) : stream_(std::move(stream)) {}
-  ~StreamHandle() override { stream_->close(); }
-
-  void start(OnFrame on_frame, OnClose on_close) override {
-    stream_->start(std::move(on_frame), std::move(on_close));
-  }
-  void send(std::string frame) override { stream_->send(std::move(frame)); }
-  void close() override { stream_->close(); }
-  [[nodiscard]] bool flushed() const override { return stream_->flushed(); }
-  [[nodiscard]] Duration quiet_for() const override { return stream_->quiet_for(); }
-  [[nodiscard]] bool host_answers() const override { return stream_->host_answers(); }
-  [[nodiscard]] std::string peer_address() const override { return stream_->peer(); }
-
- private:
-  std::shared_ptr<Stream> stream_;
 };
 
 struct Repeater {
@@ -319,7 +299,10 @@ void repeat(const std::shared_ptr<Repeater>& repeater) {
 }  // namespace
 
 std::shared_ptr<Connection> make_connection(EventLoop::Impl& loop, Tcp::socket socket) {
-  return std::make_shared<StreamHandle>(std::make_shared<Stream>(loop, std::move(socket)));
+  // The stream outlives the result for as long as it has something left to deliver.
+  auto stream = std::make_shared<Stream>(loop, std::move(socket));
+  Connection* const connection = stream.get();
+  return {connection, [stream](Connection*) mutable { std::exchange(stream, {})->close(); }};
 }
 
 EventLoop::EventLoop() : impl_(std::make_unique<Impl>()) {

@@ -2,6 +2,7 @@
 
 #include <stepwell/text.h>
 
+#include <boost/endian/conversion.hpp>
 #include <utility>
 
 #include "base/error.h"
@@ -21,19 +22,12 @@ bool fill(std::string& text, std::size_t size, std::string_view& input) {
 
 std::string frame_header(std::size_t length) {
   std::string header(kFrameHeaderSize, '\0');
-  for (char& byte : header) {
-    byte = static_cast<char>(length & 0xffU);
-    length >>= 8U;
-  }
+  boost::endian::store_little_u32(reinterpret_cast<unsigned char*>(header.data()), length);
   return header;
 }
 
 std::size_t frame_length(std::string_view header) {
-  std::size_t length = 0;
-  for (std::size_t i = kFrameHeaderSize; i-- > 0;) {
-    length = (length << 8U) | static_cast<unsigned char>(header[i]);
-  }
-  return length;
+  return boost::endian::load_little_u32(reinterpret_cast<const unsigned char*>(&header.front()));
 }
 
 std::optional<std::string> FrameDecoder::next(std::string_view& input) {

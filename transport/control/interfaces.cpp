@@ -10,11 +10,10 @@
 #include <cerrno>
 #include <memory>
 #include <set>
-#include <sstream>
 
 #include "base/error.h"
 #include "base/machine.h"
-#include "base/text.h"
+#include "base/words.h"
 
 namespace stepwell {
 namespace {
@@ -30,14 +29,6 @@ std::string numeric_address(const sockaddr* address) {
     if (!IN6_IS_ADDR_LINKLOCAL(&ip)) inet_ntop(AF_INET6, &ip, text.data(), text.size());
   }
   return text.data();
-}
-
-std::set<std::string> split_names(std::string list) {
-  std::ranges::replace_if(list, [](char c) { return c == ',' || c == ';'; }, ' ');
-  std::istringstream words(list);
-  std::set<std::string> names;
-  for (std::string name; words >> name;) names.insert(to_lower(name));
-  return names;
 }
 
 }  // namespace
@@ -67,7 +58,8 @@ std::vector<InterfaceAddress> interface_addresses() {
 
 std::vector<std::string> advertised_addresses(const std::vector<InterfaceAddress>& all,
                                               std::string_view wanted) {
-  const std::set<std::string> names = split_names(std::string(wanted));
+  std::set<std::string> names;
+  for (const std::string_view name : split(wanted, ",; \t\n\v\f\r")) names.insert(to_lower(name));
   std::vector<std::string> addresses;
   std::vector<std::string> choices;
   bool found = names.empty();

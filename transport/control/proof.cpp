@@ -6,6 +6,7 @@
 #include <openssl/rand.h>
 
 #include "base/error.h"
+#include "base/text.h"
 
 namespace stepwell::proof {
 namespace {
@@ -50,13 +51,7 @@ std::string answer_for(std::string_view secret, std::string_view hello, std::str
 
 }  // namespace
 
-std::string new_secret() {
-  std::string secret;
-  for (const char byte : new_nonce()) {
-    secret += fmt::format("{:02x}", static_cast<unsigned char>(byte));
-  }
-  return secret;
-}
+std::string new_secret() { return to_hex(new_nonce()); }
 
 std::string make_hello(std::string_view secret) { return hello_for(secret, new_nonce()); }
 

@@ -44,8 +44,8 @@ HostMemory HostMemory::make_shared(std::size_t size) {
                      format_bytes(size));
   }
   HostMemory memory;
-  memory.descriptor_ = memfd_create("stepwell-gradients", MFD_CLOEXEC);
-  if (memory.descriptor_ < 0 || ftruncate(memory.descriptor_, static_cast<off_t>(size)) != 0) {
+  memory.descriptor_ = Descriptor(memfd_create("stepwell-gradients", MFD_CLOEXEC));
+  if (!memory.descriptor_ || ftruncate(memory.descriptor_.get(), static_cast<off_t>(size)) != 0) {
     throw failed("create shared memory");
   }
   memory.map(size);
@@ -58,17 +58,18 @@ HostMemory HostMemory::join(const std::string& ticket, std::size_t size) {
     throw make_error(ErrorCode::kFailed, "{} belongs to another process here", path);
   }
   HostMemory memory;
-  memory.descriptor_ = open(path.c_str(), O_RDWR | O_CLOEXEC);
-  if (memory.descriptor_ < 0) throw failed("open " + path);
+  memory.descriptor_ = Descriptor(open(path.c_str(), O_RDWR | O_CLOEXEC));
+  if (!memory.descriptor_) throw failed("open " + path);
   memory.map(size);
   memory.stop_admitting();
   return memory;
 }
 
 void HostMemory::map(std::size_t size) {
-  shared_ = descriptor_ >= 0;
+  shared_ = descriptor_.get() >= 0;
   const int kind = shared_ ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
-  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, kind | MAP_NORESERVE, descriptor_, 0);
+  void* start =
+      mmap(nullptr, size, PROT_READ | PROT_WRITE, kind | MAP_NORESERVE, descriptor_.get(), 0);
   if (start == MAP_FAILED) {
     const int cause = errno;
     throw make_error(ErrorCode::kFailed,
@@ -83,7 +84,6 @@ void HostMemory::map(std::size_t size) {
 }
 
 HostMemory::~HostMemory() {
-  stop_admitting();
   if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
 }
 
@@ -97,11 +97,7 @@ HostMemory& HostMemory::operator=(HostMemory&& other) noexcept {
 }
 
 std::string HostMemory::ticket() const {
-  return ticket_for(fmt::format("/proc/{}/fd/{}", getpid(), descriptor_));
-}
-
-void HostMemory::stop_admitting() {
-  if (descriptor_ >= 0) close(std::exchange(descriptor_, -1));
+  return ticket_for(fmt::format("/proc/{}/fd/{}", getpid(), descriptor_.get()));
 }
 
 void HostMemory::claim(MutableBytes pages) const {

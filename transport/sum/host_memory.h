@@ -3,6 +3,7 @@
 #include <string>
 
 #include "base/bytes.h"
+#include "base/descriptor.h"
 
 namespace stepwell {
 
@@ -22,7 +23,7 @@ class HostMemory {
 
   // Lets this user's other processes on the host `join`, until `stop_admitting`.
   [[nodiscard]] std::string ticket() const;
-  void stop_admitting();
+  void stop_admitting() { descriptor_ = {}; }
 
   [[nodiscard]] MutableBytes bytes() const { return bytes_; }
 
@@ -34,7 +35,7 @@ class HostMemory {
   void map(std::size_t size);
 
   MutableBytes bytes_;
-  int descriptor_ = -1;
+  Descriptor descriptor_;
   bool shared_ = false;
 };
 
