@@ -2,6 +2,7 @@
 #include <stepwell/run.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <nlohmann/json.hpp>
 
@@ -17,25 +18,15 @@ namespace {
 
 using Cause = CopyResult::Left::Cause;
 
-std::string_view name_of(Cause cause) {
-  switch (cause) {
-    case Cause::kDamaged:
-      return "damaged";
-    case Cause::kRetired:
-      return "retired";
-    case Cause::kUnpublished:
-      return "unpublished";
-    case Cause::kOutOfOrder:
-      return "out_of_order";
-  }
-  return "unknown";
-}
+// In the order of the enumeration.
+constexpr std::array kCauseNames{"damaged", "retired", "unpublished", "out_of_order"};
 
 std::string to_json(const CopyResult& result) {
   using Json = nlohmann::ordered_json;
   Json left = Json::array();
   for (const CopyResult::Left& it : result.left) {
-    left.push_back({{"id", it.id}, {"cause", name_of(it.cause)}, {"message", it.message}});
+    const char* cause = kCauseNames.at(static_cast<std::size_t>(it.cause));
+    left.push_back({{"id", it.id}, {"cause", cause}, {"message", it.message}});
   }
   const Json json{{"source", result.source}, {"destination", result.destination},
                   {"copied", result.copied}, {"present", result.present},

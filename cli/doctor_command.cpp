@@ -1,7 +1,7 @@
 #include <fmt/ranges.h>
 #include <stepwell/run.h>
 
-#include <algorithm>
+#include <array>
 #include <csignal>
 #include <nlohmann/json.hpp>
 
@@ -25,17 +25,9 @@ std::uint64_t parse_size(const std::string& given) try {
 }
 
 std::string_view name_of(CheckOutcome outcome) {
-  switch (outcome) {
-    case CheckOutcome::kOk:
-      return "ok";
-    case CheckOutcome::kWarning:
-      return "warning";
-    case CheckOutcome::kFailed:
-      return "failed";
-    case CheckOutcome::kSkipped:
-      return "skipped";
-  }
-  return "unknown";
+  // In the order of the enumeration.
+  constexpr std::array kNames{"ok", "warning", "failed", "skipped"};
+  return kNames.at(static_cast<std::size_t>(outcome));
 }
 
 std::string to_json(const Diagnosis& diagnosis) {

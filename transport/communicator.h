@@ -80,7 +80,7 @@ class Communicator {
   [[nodiscard]] virtual int local_rank() const = 0;
 
   // For the handshake, such as {"MPI", "Open MPI v4.1.4"}.
-  [[nodiscard]] virtual Settings versions() const = 0;
+  [[nodiscard]] virtual Settings versions() const { return {}; }
 
   // The same ranks with traffic of their own, so that runs side by side cannot mix.
   [[nodiscard]] virtual std::shared_ptr<Communicator> duplicate(const Poll& poll) = 0;
@@ -98,7 +98,7 @@ class Communicator {
   [[nodiscard]] virtual std::unique_ptr<Network> make_network() = 0;
 
   // Some rank is gone or stuck, so nothing may wait for the others again, at exit either.
-  virtual void mark_broken() = 0;
+  virtual void mark_broken() {}
 };
 
 }  // namespace stepwell

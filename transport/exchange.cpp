@@ -1,7 +1,5 @@
 #include "transport/exchange.h"
 
-#include <algorithm>
-
 #include "base/error.h"
 #include "base/wire.h"
 #include "transport/mpi/world.h"
@@ -66,30 +64,43 @@ class ExchangeCommunicator final : public Communicator {
   ExchangeCommunicator(int rank, int size, SharedExchange exchange)
       : rank_(rank), size_(size), exchange_(std::move(exchange)) {
     place_ = find_placement(rank, host_identity(),
-                            [&](const std::string& mine) { return gather_all(mine); });
+                            [&](const std::string& mine) { return all_gather(mine, {}); });
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
   [[nodiscard]] bool one_host() const override { return place_.topology.hosts() == 1; }
-  [[nodiscard]] Settings versions() const override { return {}; }
-
-  [[nodiscard]] int local_rank() const override {
-    const std::vector<int>& neighbours = place_.topology.neighbours(rank_);
-    return static_cast<int>(std::ranges::find(neighbours, rank_) - neighbours.begin());
-  }
+  [[nodiscard]] int local_rank() const override { return place_.local_rank(); }
 
   // Every exchange is over before the next begins, so the traffic of several runs cannot mix.
   std::shared_ptr<Communicator> duplicate(const Poll& /*poll*/) override {
     return std::make_shared<ExchangeCommunicator>(*this);
   }
 
+  // The ranks that have it double in each round.
   void broadcast(std::string& message, const Poll& /*poll*/) override {
-    spread_from_first(message);
+    for (int have = 1; have < size_; have *= 2) {
+      if (rank_ < have && rank_ + have < size_) send_text(message, rank_ + have);
+      if (rank_ >= have && rank_ < 2 * have) message = receive_text(rank_ - have);
+    }
   }
 
-  std::vector<std::string> all_gather(const std::string& message, const Poll& /*poll*/) override {
-    return gather_all(message);
+  std::vector<std::string> all_gather(const std::string& mine, const Poll& poll) override {
+    std::string packed;
+    if (rank_ == 0) {
+      std::vector<std::string> all{mine};
+      for (int peer = 1; peer < size_; ++peer) all.push_back(receive_text(peer));
+      packed = wire::encode(all);
+    } else {
+      send_text(mine, 0);
+    }
+    broadcast(packed, poll);
+    auto all = wire::decode<std::vector<std::string>>(packed);
+    if (!all || std::ssize(*all) != size_) {
+      throw Error(ErrorCode::kMismatch,
+                  "the ranks are out of step; all of them must make the same runs in one order");
+    }
+    return std::move(*all);
   }
 
   std::unique_ptr<GradientSum> make_sum(const GradientOptions& options, const Poll& poll) override {
@@ -101,8 +112,6 @@ class ExchangeCommunicator final : public Communicator {
   std::unique_ptr<Network> make_network() override {
     return std::make_unique<ExchangeNetwork>(exchange_);
   }
-
-  void mark_broken() override {}
 
  private:
   void send_text(const std::string& text, int peer) const {
@@ -120,32 +129,6 @@ class ExchangeCommunicator final : public Communicator {
     std::string text(size, '\0');
     if (size > 0) (*exchange_)({}, {{peer, std::as_writable_bytes(std::span(text))}});
     return text;
-  }
-
-  // The ranks that have it double in each round.
-  void spread_from_first(std::string& message) const {
-    for (int have = 1; have < size_; have *= 2) {
-      if (rank_ < have && rank_ + have < size_) send_text(message, rank_ + have);
-      if (rank_ >= have && rank_ < 2 * have) message = receive_text(rank_ - have);
-    }
-  }
-
-  [[nodiscard]] std::vector<std::string> gather_all(const std::string& mine) const {
-    std::string packed;
-    if (rank_ == 0) {
-      std::vector<std::string> all{mine};
-      for (int peer = 1; peer < size_; ++peer) all.push_back(receive_text(peer));
-      packed = wire::encode(all);
-    } else {
-      send_text(mine, 0);
-    }
-    spread_from_first(packed);
-    auto all = wire::decode<std::vector<std::string>>(packed);
-    if (!all || std::ssize(*all) != size_) {
-      throw Error(ErrorCode::kMismatch,
-                  "the ranks are out of step; all of them must make the same runs in one order");
-    }
-    return std::move(*all);
   }
 
   int rank_;

@@ -18,7 +18,6 @@ class LoneCommunicator final : public Communicator {
   [[nodiscard]] int size() const override { return 1; }
   [[nodiscard]] bool one_host() const override { return true; }
   [[nodiscard]] int local_rank() const override { return 0; }
-  [[nodiscard]] Settings versions() const override { return {}; }
 
   std::shared_ptr<Communicator> duplicate(const Poll& /*poll*/) override {
     return std::make_shared<LoneCommunicator>();
@@ -40,7 +39,6 @@ class LoneCommunicator final : public Communicator {
   }
 
   std::unique_ptr<Network> make_network() override { return nullptr; }
-  void mark_broken() override {}
 };
 
 class BroadcastCommunicator final : public Communicator {
@@ -52,7 +50,6 @@ class BroadcastCommunicator final : public Communicator {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
   [[nodiscard]] bool one_host() const override { return one_host_ || size_ == 1; }
-  [[nodiscard]] Settings versions() const override { return {}; }
 
   [[nodiscard]] int local_rank() const override {
     if (one_host()) return rank_;
@@ -84,7 +81,6 @@ class BroadcastCommunicator final : public Communicator {
   }
 
   std::unique_ptr<Network> make_network() override { return nullptr; }
-  void mark_broken() override {}
 
  private:
   static Error only_broadcast(std::string_view what) {

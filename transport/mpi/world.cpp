@@ -24,11 +24,7 @@ class MpiCommunicator final : public Communicator {
   [[nodiscard]] int size() const override { return channel_->size(); }
   [[nodiscard]] bool one_host() const override { return place_.topology.hosts() == 1; }
   [[nodiscard]] Settings versions() const override { return {{"MPI", channel_->library().name()}}; }
-
-  [[nodiscard]] int local_rank() const override {
-    const std::vector<int>& neighbours = place_.topology.neighbours(rank());
-    return static_cast<int>(std::ranges::find(neighbours, rank()) - neighbours.begin());
-  }
+  [[nodiscard]] int local_rank() const override { return place_.local_rank(); }
 
   std::shared_ptr<Communicator> duplicate(const Poll& poll) override {
     return std::make_shared<MpiCommunicator>(channel(poll).duplicate(poll), place_);

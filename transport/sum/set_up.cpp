@@ -67,7 +67,7 @@ std::string share(Communicator& group, const Placement& place, HostMemory& memor
 
 }  // namespace
 
-Placement find_placement(int rank, const std::string& host, const AllGather& gather) {
+Placement find_placement(int rank, const std::string& host, const Gather& gather) {
   Placement place{Topology(gather(host)), rank};
   place.crowded = is_crowded(place.topology.neighbours(rank), gather(allowed_processors()));
   return place;

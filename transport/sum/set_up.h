@@ -5,10 +5,8 @@
 // What ranks settle together before they can sum, whatever carries their messages.
 namespace stepwell {
 
-using AllGather = std::function<std::vector<std::string>(const std::string& mine)>;
-
 // Ranks with equal `host`s are on one host.
-[[nodiscard]] Placement find_placement(int rank, const std::string& host, const AllGather& gather);
+[[nodiscard]] Placement find_placement(int rank, const std::string& host, const Gather& gather);
 
 // The first that any rank has, or else nothing.
 [[nodiscard]] std::string first_objection(Communicator& group, const std::string& mine,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <span>
 
@@ -36,6 +37,11 @@ struct Placement {
   Topology topology = Topology::separate(1);
   int rank = 0;
   bool crowded = false;  // its host has more ranks than processors
+
+  [[nodiscard]] int local_rank() const {
+    const std::vector<int>& neighbours = topology.neighbours(rank);
+    return static_cast<int>(std::ranges::find(neighbours, rank) - neighbours.begin());
+  }
 };
 
 // Throws kInvalid.
