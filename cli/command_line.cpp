@@ -1,6 +1,4 @@
 // The only file that includes CLI11, which is slow to compile.
-#include "cli/command_line.h"
-
 #include <fmt/format.h>
 #include <stepwell/error.h>
 
@@ -9,6 +7,7 @@
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 
+#include "cli/commands.h"
 #include "cli/output.h"
 
 namespace stepwell::cli {

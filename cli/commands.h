@@ -74,4 +74,9 @@ struct Command {
 // In the order that help lists them. Results go out through print_result (cli/output.h).
 [[nodiscard]] std::vector<Command> all_commands();
 
+// Runs the command that `words` name, or prints help or the version. Returns the exit status.
+// Bad usage throws kInvalid.
+[[nodiscard]] int run_command_line(const std::vector<Command>& commands,
+                                   std::vector<std::string> words);
+
 }  // namespace stepwell::cli

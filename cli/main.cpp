@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/logger.h"
-#include "cli/command_line.h"
+#include "cli/commands.h"
 #include "cli/output.h"
 
 namespace {

@@ -10,7 +10,7 @@
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "cli/progress.h"
-#include "models/gpu/gpu_trainer.h"
+#include "models/trainer.h"
 #include "tools/config/config.h"
 
 namespace stepwell::cli {

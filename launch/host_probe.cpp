@@ -1,9 +1,8 @@
-#include "launch/host_probe.h"
-
 #include <list>
 
 #include "base/temporary_folder.h"
 #include "base/words.h"
+#include "launch/plan.h"
 
 namespace stepwell::launch {
 namespace {

@@ -5,7 +5,6 @@
 
 #include "base/machine.h"
 #include "base/words.h"
-#include "launch/host_probe.h"
 #include "launch/job.h"
 #include "launch/orphans.h"
 

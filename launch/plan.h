@@ -1,9 +1,11 @@
 #pragma once
 
 #include <csignal>
+#include <map>
 
 #include "launch/launcher.h"
 #include "launch/restart_policy.h"
+#include "launch/stop_request.h"
 
 namespace stepwell::launch {
 
@@ -37,5 +39,10 @@ struct LaunchPlan {
 
 // When Slurm will end this job, as a Unix time. Empty if it has no limit; throws if Slurm fails.
 [[nodiscard]] std::string ask_slurm_for_end_time();
+
+// Tries the hosts one by one, since mpirun can hang on one that is down, and often does not say
+// which. Returns why, for each that cannot be used. Gives up early on a stop request.
+[[nodiscard]] std::map<std::string, std::string> find_unreachable(
+    const LaunchPlan& plan, const std::vector<std::string>& hosts, StopRequest& stop);
 
 }  // namespace stepwell::launch

@@ -3,6 +3,7 @@
 #include <stepwell/run.h>
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -79,5 +80,11 @@ class Trainer final : public StepTrainer {
   Optimizer optimizer_;
   Floats addend_;
 };
+
+// Trains a copy of `model` on a GPU's default stream, with all of `data` there too. `batches` and
+// `model` must outlive it. Throws kInvalid if the GPU cannot be used or has too little memory.
+[[nodiscard]] std::unique_ptr<StepTrainer> make_gpu_trainer(Device device, const Dataset& data,
+                                                            Batches& batches, Mlp& model,
+                                                            const OptimizerOptions& optimizer);
 
 }  // namespace stepwell::models

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "base/wire.h"
 #include "transport/mpi/world.h"
-#include "transport/sum/set_up.h"
+#include "transport/sum/sums.h"
 
 namespace stepwell {
 namespace {

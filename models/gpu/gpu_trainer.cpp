@@ -1,5 +1,3 @@
-#include "models/gpu/gpu_trainer.h"
-
 #include <algorithm>
 #include <numeric>
 #include <utility>
@@ -7,6 +5,7 @@
 #include "device/kernels.h"
 #include "device/uploader.h"
 #include "models/gpu/gpu_mlp.h"
+#include "models/trainer.h"
 
 namespace stepwell::models {
 namespace {

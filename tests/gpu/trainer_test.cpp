@@ -1,8 +1,9 @@
+#include "models/trainer.h"
+
 #include <cmath>
 #include <map>
 #include <random>
 
-#include "models/gpu/gpu_trainer.h"
 #include "tests/gpu/caller.h"
 #include "tests/models/files.h"
 #include "tests/transport/reference_sum.h"

@@ -1,9 +1,8 @@
-#include "tools/sweep/command_words.h"
-
 #include <algorithm>
 #include <set>
 
 #include "models/invalid.h"
+#include "tools/sweep/plan.h"
 
 namespace stepwell::sweep {
 namespace {

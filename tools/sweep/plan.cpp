@@ -14,9 +14,7 @@
 #include "models/invalid.h"
 #include "storage/stores/store.h"
 #include "tools/config/config.h"
-#include "tools/sweep/command_words.h"
 #include "tools/sweep/space.h"
-#include "tools/sweep/trial_name.h"
 
 namespace stepwell::sweep {
 namespace {

@@ -32,4 +32,15 @@ struct SweepPlan {
 // Whether a finished built-in trial is simply run again when this key of its recipe has changed.
 [[nodiscard]] bool may_change_in_trial(const std::string& key);
 
+// A folder's name such as "optimizer.lr=0.001,seed=2". Where that would be long, or would need
+// quoting or letter case to tell trials apart, it is simplified and ends in a hash of the values.
+[[nodiscard]] std::string trial_name(const Settings& params);
+
+// The words of `-- CMD` for one trial. `{key}` stands for a parameter or for one of `others`,
+// unless a `$` comes before it; parameters that no word names are added as key=value. Throws
+// kInvalid rather than put shell syntax into a word that looks like a script.
+[[nodiscard]] std::vector<std::string> command_words(const std::vector<std::string>& pattern,
+                                                     const Settings& params,
+                                                     const Settings& others);
+
 }  // namespace stepwell::sweep

@@ -1,8 +1,7 @@
-#include "tools/sweep/trial_name.h"
-
 #include "base/hash.h"
 #include "base/text.h"
 #include "base/words.h"
+#include "tools/sweep/plan.h"
 
 namespace stepwell::sweep {
 namespace {

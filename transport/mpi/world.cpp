@@ -4,14 +4,96 @@
 #include <filesystem>
 #include <fstream>
 
+#include "base/bytes.h"
 #include "base/env.h"
 #include "base/error.h"
 #include "base/machine.h"
-#include "transport/mpi/network.h"
-#include "transport/sum/set_up.h"
+#include "transport/mpi/channel.h"
+#include "transport/sum/sums.h"
 
 namespace stepwell {
 namespace {
+
+// MPI counts in ints, and an allreduce takes scratch memory in proportion to its count.
+constexpr std::size_t kFloatsInAPiece = 64 * kMiB / sizeof(float);
+
+// Over TCP, a longer message waits for the receiver's consent, which queues behind the receiver's
+// own data. The two directions of a link then take turns.
+constexpr std::size_t kFloatsSentAtOnce = 60 * kKiB / sizeof(float);
+constexpr std::size_t kMostPieces = 1024;
+
+template <typename Float, typename Action>
+void for_each_piece(std::span<Float> values, std::size_t piece, const Action& action) {
+  for (std::size_t done = 0; done < values.size(); done += piece) {
+    action(values.data() + done, static_cast<int>(std::min(piece, values.size() - done)));
+  }
+}
+
+std::size_t piece_for_sending(std::size_t count) {
+  return count <= kMostPieces * kFloatsSentAtOnce ? kFloatsSentAtOnce : kFloatsInAPiece;
+}
+
+// With MpiLibrary's `right_to_block`, which all ranks must then have, `all_reduce` is
+// MPI_Allreduce. Without, it is MPI_Iallreduce, which is slower.
+class MpiNetwork final : public Network {
+ public:
+  MpiNetwork(std::shared_ptr<MpiChannel> channel, std::shared_ptr<void> right_to_block)
+      : channel_(std::move(channel)), right_to_block_(std::move(right_to_block)) {}
+
+  void send(std::span<const float> values, int to) override {
+    for_each_piece(values, piece_for_sending(values.size()), [&](const float* piece, int count) {
+      channel_->start("send gradients", [&](const MpiApi& api, MpiHandle comm, MpiHandle& request) {
+        return api.send(comm, piece, count, to, request);
+      });
+    });
+  }
+
+  void receive(std::span<float> values, int from) override {
+    for_each_piece(values, piece_for_sending(values.size()), [&](float* piece, int count) {
+      channel_->start("receive gradients",
+                      [&](const MpiApi& api, MpiHandle comm, MpiHandle& request) {
+                        return api.receive(comm, piece, count, from, request);
+                      });
+    });
+  }
+
+  void wait(const Poll& poll) override { channel_->wait(poll); }
+
+  void progress() override {
+    channel_->call("send gradients",
+                   [](const MpiApi& api, MpiHandle comm) { return api.progress(comm); });
+  }
+
+  void all_reduce(std::span<float> values, const Poll& poll) override {
+    for_each_piece(values, kFloatsInAPiece, [&](float* piece, int count) {
+      if (right_to_block_) return sum_blocking(piece, count, poll);
+      channel_->start("sum gradients", [&](const MpiApi& api, MpiHandle comm, MpiHandle& request) {
+        return api.sum(comm, piece, count, request);
+      });
+      channel_->wait(poll);
+    });
+  }
+
+  void abandon(std::shared_ptr<void> memory) noexcept override {
+    channel_->abandon(std::move(memory));
+  }
+
+ private:
+  // The wait for a late or dead rank happens in the barrier, which can sleep and be given up.
+  void sum_blocking(float* values, int count, const Poll& poll) {
+    channel_->start("wait for all ranks",
+                    [](const MpiApi& api, MpiHandle comm, MpiHandle& request) {
+                      return api.barrier(comm, request);
+                    });
+    channel_->wait(poll);
+    channel_->call("sum gradients", [&](const MpiApi& api, MpiHandle comm) {
+      return api.blocking_sum(comm, values, count);
+    });
+  }
+
+  std::shared_ptr<MpiChannel> channel_;
+  std::shared_ptr<void> right_to_block_;
+};
 
 class MpiCommunicator final : public Communicator {
  public:
@@ -45,7 +127,9 @@ class MpiCommunicator final : public Communicator {
     return set_up_exact_sum(*this, options, place_, poll);
   }
 
-  std::unique_ptr<Network> make_network() override { return make_mpi_network(channel_); }
+  std::unique_ptr<Network> make_network() override {
+    return std::make_unique<MpiNetwork>(channel_, nullptr);
+  }
 
   void mark_broken() override {
     broken_ = true;
@@ -65,7 +149,7 @@ class MpiCommunicator final : public Communicator {
     // A blocking call may spin, and starve the very rank that it waits for.
     std::shared_ptr<void> right = place_.crowded ? nullptr : channel_->library().right_to_block();
     if (!first_objection(*this, right ? "" : "cannot block", poll).empty()) right = nullptr;
-    return make_fast_sum(options, place_, make_mpi_network(channel_, std::move(right)));
+    return make_fast_sum(options, place_, std::make_unique<MpiNetwork>(channel_, std::move(right)));
   }
 
   const std::shared_ptr<MpiChannel> channel_;

@@ -3,7 +3,6 @@
 
 #include "base/error.h"
 #include "base/page_buffer.h"
-#include "transport/sum/host_barrier.h"
 #include "transport/sum/host_layout.h"
 #include "transport/sum/sums.h"
 #include "transport/sum/tree_adder.h"

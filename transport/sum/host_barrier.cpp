@@ -1,5 +1,3 @@
-#include "transport/sum/host_barrier.h"
-
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -9,6 +7,7 @@
 #include <ctime>
 
 #include "base/patience.h"
+#include "transport/sum/host_layout.h"
 
 namespace stepwell {
 namespace {

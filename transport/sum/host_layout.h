@@ -2,10 +2,21 @@
 
 #include <unistd.h>
 
-#include "transport/sum/host_barrier.h"
 #include "transport/sum/sums.h"
 
 namespace stepwell {
+
+// A barrier for the ranks of one host. It lives in their shared memory, and starts as zeros.
+class HostBarrier {
+ public:
+  // What a rank wrote before this, all can read after it. Unusable once `poll` has thrown.
+  void arrive_and_wait(int ranks, bool crowded, const Poll& poll);
+
+ private:
+  alignas(64) std::uint32_t arrived_;
+  alignas(64) std::uint32_t round_;
+  std::uint32_t sleepers_;
+};
 
 // A host's memory in an exact sum: the barrier, a counter for each rank, the result, and then room
 // for each rank's buffers.

@@ -1,14 +1,19 @@
+#include "tools/sweep/roles.h"
+
 #include <set>
 
+#include "base/error.h"
 #include "base/logger.h"
 #include "base/machine.h"
 #include "base/words.h"
-#include "tools/sweep/roles.h"
 #include "tools/sweep/slots.h"
 #include "tools/trials/record.h"
 
 namespace stepwell::sweep {
 namespace {
+
+// How soon a signal, or a trial that is due for another look, is noticed.
+inline constexpr Duration kSweepPoll = std::chrono::milliseconds(20);
 
 // So many folders in a row that cannot be used mean that the root cannot.
 constexpr int kMaxUnrecorded = 5;
@@ -152,6 +157,35 @@ class SweepMaster {
   int by_other_command_ = 0;
   bool said_stop_ = false;
 };
+
+// Any other rank runs what it is given. Returns the master's exit status.
+int serve_sweep(int rank, const SweepTerms& terms, SweepLinks& links, SweepInbox& inbox,
+                const launch::Signals& signals) {
+  Slots slots(terms.root, terms.jobs, terms.threads, rank, inbox);
+  while (true) {
+    if (signals.take()) {
+      slots.stop(false);
+      links.send(0, SweepStop{});
+    }
+    std::optional<SweepLetter> letter = inbox.pop(kSweepPoll);
+    if (!letter) continue;
+    SweepMessage& message = letter->message;
+    if (auto* order = std::get_if<TrialOrder>(&message)) {
+      slots.give(std::move(*order));
+    } else if (const auto* stop = std::get_if<SweepStop>(&message)) {
+      slots.stop(stop->kill);
+    } else if (const auto* end = std::get_if<SweepEnd>(&message)) {
+      links.close(end->rank_lost);
+      return end->status;
+    } else if (const auto* lost = std::get_if<PeerLost>(&message)) {
+      throw make_error(ErrorCode::kRankFailed,
+                       "{} has lost the sweep's master, {}: {}; run the sweep again to resume",
+                       links.name(rank), links.name(0), lost->reason);
+    } else {
+      links.send(0, message);
+    }
+  }
+}
 
 SweepTerms terms_for(const SweepPlan& plan, int ranks) {
   const int processors = granted_processors();
