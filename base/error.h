@@ -13,6 +13,12 @@ template <typename... Args>
   return {code, fmt::format(format, std::forward<Args>(args)...)};
 }
 
+// An error for bad usage, config or data.
+template <typename... Args>
+[[nodiscard]] Error invalid(fmt::format_string<Args...> format, Args&&... args) {
+  return {ErrorCode::kInvalid, fmt::format(format, std::forward<Args>(args)...)};
+}
+
 // The system's words for an errno value; unlike strerror, safe in threads.
 [[nodiscard]] std::string errno_text(int number);
 

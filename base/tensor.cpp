@@ -44,8 +44,7 @@ std::optional<DType> parse_dtype(std::string_view name) noexcept {
 
 std::int64_t element_count(const Shape& shape) {
   if (shape.size() > kMaxDimensions) {
-    throw make_error(ErrorCode::kInvalid, "a tensor has {} dimensions; the limit is {}",
-                     shape.size(), kMaxDimensions);
+    throw invalid("a tensor has {} dimensions; the limit is {}", shape.size(), kMaxDimensions);
   }
   // Zeros are left out of the product, so that an empty tensor's strides cannot overflow either.
   std::int64_t product = 1;
@@ -54,7 +53,7 @@ std::int64_t element_count(const Shape& shape) {
     empty = empty || size == 0;
     if (size < 0 || (size > 0 && __builtin_mul_overflow(product, size, &product)) ||
         product > kMaxElements) {
-      throw make_error(ErrorCode::kInvalid, "{} is not a possible shape", format_shape(shape));
+      throw invalid("{} is not a possible shape", format_shape(shape));
     }
   }
   return empty ? 0 : product;
@@ -63,8 +62,8 @@ std::int64_t element_count(const Shape& shape) {
 std::uint64_t byte_size(DType dtype, const Shape& shape) {
   const auto bits = static_cast<std::uint64_t>(element_count(shape) * dtype_bits(dtype));
   if (bits % 8 != 0) {
-    throw make_error(ErrorCode::kInvalid, "a {} tensor of shape {} does not fill whole bytes",
-                     dtype_name(dtype), format_shape(shape));
+    throw invalid("a {} tensor of shape {} does not fill whole bytes", dtype_name(dtype),
+                  format_shape(shape));
   }
   return bits / 8;
 }

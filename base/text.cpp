@@ -55,10 +55,9 @@ std::string_view version() noexcept { return STEPWELL_VERSION; }
 Duration parse_duration(std::string_view text) {
   constexpr double kMaxSeconds = 10.0 * 365 * 86400;
   const auto refuse = [&] {
-    return make_error(ErrorCode::kInvalid,
-                      "'{}' is not a length of time up to 10 years; write it like 500 ms, 30 s, "
-                      "10 min or 2 h",
-                      text);
+    return invalid(
+        "'{}' is not a length of time up to 10 years; write it like 500 ms, 30 s, 10 min or 2 h",
+        text);
   };
   const std::string lower = to_lower(text);
   std::string_view rest = lower;
@@ -108,7 +107,7 @@ std::uint64_t parse_bytes(std::string_view text) {
   const bool known = unit.empty() || unit == "b" || (unit == "ib" && power > 0);
   if (known && rest.empty() && bytes >= 0 && bytes < 0x1p60)
     return static_cast<std::uint64_t>(bytes);
-  throw make_error(ErrorCode::kInvalid, "'{}' is not a size; write it like 512 MiB or 4 GB", text);
+  throw invalid("'{}' is not a size; write it like 512 MiB or 4 GB", text);
 }
 
 std::string format_bytes(std::uint64_t bytes) {

@@ -49,14 +49,12 @@ ErrorCode to_error_code(stepwell_status status) noexcept {
   return known ? static_cast<ErrorCode>(number - 1) : ErrorCode::kFailed;
 }
 
-void refuse_null(const char* what) {
-  throw make_error(ErrorCode::kInvalid, "{} must not be NULL", what);
-}
+void refuse_null(const char* what) { throw invalid("{} must not be NULL", what); }
 
 void check_size(const void* given, std::size_t first_size, const char* type) {
   const std::size_t size = size_of(required(given, type));
   if (size >= first_size && size <= kMaxStructBytes) return;
-  throw make_error(ErrorCode::kInvalid, "{0}.size is {1}; set it to sizeof({0})", type, size);
+  throw invalid("{0}.size is {1}; set it to sizeof({0})", type, size);
 }
 
 void copy_in(const void* given, void* known, std::size_t known_size, const char* type) {
@@ -83,8 +81,7 @@ Duration to_duration(double seconds, const char* what, Duration for_zero) {
   if (seconds > 0 && seconds <= kMaxSeconds) {
     return std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
   }
-  throw make_error(ErrorCode::kInvalid, "{} is {}; give seconds, from 0 up to 10 years", what,
-                   seconds);
+  throw invalid("{} is {}; give seconds, from 0 up to 10 years", what, seconds);
 }
 
 std::vector<std::string> to_names(const char* const* names) {
@@ -111,10 +108,9 @@ Metrics to_metrics(const stepwell_metric* metrics) {
 
 DType to_dtype(const char* name, const std::string& whose) {
   if (const std::optional<DType> dtype = parse_dtype(text_or_empty(name))) return *dtype;
-  throw make_error(ErrorCode::kInvalid,
-                   "{} has the dtype '{}'; use a name of the safetensors format, such as F32, BF16 "
-                   "or I64",
-                   whose, text_or_empty(name));
+  throw invalid(
+      "{} has the dtype '{}'; use a name of the safetensors format, such as F32, BF16 or I64",
+      whose, text_or_empty(name));
 }
 
 Device to_device(int on_gpu, int gpu) {
@@ -130,8 +126,7 @@ LogSink to_log_sink(stepwell_log log, void* context) {
 
 Shape to_shape(const int64_t* sizes, std::size_t dims) {
   if (dims > kMaxDims) {
-    throw make_error(ErrorCode::kInvalid, "a tensor has at most {} dimensions, not {}", kMaxDims,
-                     dims);
+    throw invalid("a tensor has at most {} dimensions, not {}", kMaxDims, dims);
   }
   if (dims == 0) return {};
   return {required(sizes, "a tensor's shape"), sizes + dims};
@@ -142,7 +137,7 @@ TensorView to_view(const stepwell_tensor& tensor) {
   TensorView view{tensor.data, to_dtype(tensor.dtype, fmt::format("the tensor '{}'", name)),
                   to_shape(tensor.shape, tensor.dims), to_device(tensor.on_gpu, tensor.gpu)};
   if (view.data == nullptr && element_count(view.shape) > 0) {
-    throw make_error(ErrorCode::kInvalid, "the tensor '{}' has no memory; set its data", name);
+    throw invalid("the tensor '{}' has no memory; set its data", name);
   }
   return view;
 }

@@ -88,8 +88,7 @@ FollowOptions to_follow_options(const stepwell_reader_options* given) {
 template <typename Item>
 const Item& item_at(const std::vector<Item>& items, std::size_t index, const char* what) {
   if (index < items.size()) return items[index];
-  throw make_error(ErrorCode::kInvalid, "there is no {} {}: there are {}, counted from 0", what,
-                   index, items.size());
+  throw invalid("there is no {} {}: there are {}, counted from 0", what, index, items.size());
 }
 
 // The elements of the caller's array are as large as the caller's header made them.

@@ -106,9 +106,8 @@ TrackOptions to_track_options(const stepwell_tensor& tensor) {
                     to_shape(required(tensor.start, "a part's start"), tensor.dims)};
   }
   if (tensor.per_rank < 0 || tensor.per_rank > STEPWELL_PER_RANK_KEEP_OWN) {
-    throw make_error(ErrorCode::kInvalid,
-                     "the tensor '{}' has per_rank {}; give 0 or one of STEPWELL_PER_RANK_*",
-                     tensor.name, tensor.per_rank);
+    throw invalid("the tensor '{}' has per_rank {}; give 0 or one of STEPWELL_PER_RANK_*",
+                  tensor.name, tensor.per_rank);
   }
   if (tensor.per_rank != 0) options.per_rank = static_cast<OnResize>(tensor.per_rank - 1);
   return options;
@@ -121,9 +120,9 @@ Group::Broadcast to_broadcast(stepwell_broadcast broadcast, void* context) {
     std::uint64_t size = message.size();
     check_callback(broadcast(context, &size, sizeof size), "the broadcast");
     if (size > kMaxMessageBytes) {
-      throw Error(ErrorCode::kInvalid,
-                  "the broadcast did not deliver rank 0's bytes; make runs in the same order on "
-                  "every rank, with no other broadcast under way");
+      throw invalid(
+          "the broadcast did not deliver rank 0's bytes; make runs in the same order on every "
+          "rank, with no other broadcast under way");
     }
     message.resize(size);
     check_callback(broadcast(context, message.data(), message.size()), "the broadcast");

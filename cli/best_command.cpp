@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <span>
 
+#include "base/error.h"
 #include "base/json.h"
 #include "base/logger.h"
 #include "base/text.h"
@@ -11,7 +12,6 @@
 #include "cli/commands.h"
 #include "cli/inspect/render.h"
 #include "cli/output.h"
-#include "models/invalid.h"
 #include "tools/sweep/space.h"
 #include "tools/trials/record.h"
 
@@ -64,7 +64,7 @@ RankOptions rank_options(const Arguments& arguments) {
   if (arguments.has("--mode")) {
     const std::string mode = to_lower(arguments.text("--mode"));
     if (mode != "max" && mode != "min") {
-      throw models::invalid("--mode must be max or min, not '{}'", mode);
+      throw invalid("--mode must be max or min, not '{}'", mode);
     }
     options.mode = mode == "max" ? Best::Mode::kMax : Best::Mode::kMin;
   }
@@ -75,7 +75,7 @@ RankOptions rank_options(const Arguments& arguments) {
 int best(const Arguments& arguments) {
   const bool json = arguments.has("--json");
   const bool paths = arguments.has("--path");
-  if (json && paths) throw models::invalid("give --json or --path, not both");
+  if (json && paths) throw invalid("give --json or --path, not both");
   const std::optional<int> top = arguments.integer("--top", 1, 1'000'000);
   const Ranking ranking =
       best_trials(arguments.text("ROOT"), top.value_or(1), rank_options(arguments));

@@ -1,12 +1,12 @@
 // The only file that includes CLI11, which is slow to compile.
 #include <fmt/format.h>
-#include <stepwell/error.h>
 
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 
+#include "base/error.h"
 #include "cli/commands.h"
 #include "cli/output.h"
 
@@ -98,8 +98,7 @@ CLI::Option* declare(CLI::App& app, const Parameter& parameter, std::size_t inde
 // Nothing if the user asked for help.
 std::optional<Arguments> parse(const Command& command, std::vector<std::string> words) {
   const auto misuse = [&](const std::string& what) {
-    return Error(ErrorCode::kInvalid, fmt::format("{}\nUsage: {}\nSee `stepwell {} --help`.", what,
-                                                  usage(command), command.name));
+    return invalid("{}\nUsage: {}\nSee `stepwell {} --help`.", what, usage(command), command.name);
   };
   Arguments arguments;
   const auto dashes = std::ranges::find(words, "--");
@@ -160,8 +159,7 @@ int run_command_line(const std::vector<Command>& commands, std::vector<std::stri
   if (command == commands.end()) {
     std::string names;
     for (const Command& known : commands) names += (names.empty() ? "" : ", ") + known.name;
-    throw Error(ErrorCode::kInvalid,
-                fmt::format("unknown command '{}'; the commands are {}", name, names));
+    throw invalid("unknown command '{}'; the commands are {}", name, names);
   }
   words.erase(words.begin());
   const std::optional<Arguments> arguments = parse(*command, std::move(words));

@@ -1,8 +1,8 @@
 #include "cli/commands.h"
 
 #include <fmt/format.h>
-#include <stepwell/error.h>
 
+#include "base/error.h"
 #include "base/words.h"
 
 namespace stepwell::cli {
@@ -33,8 +33,7 @@ std::optional<int> Arguments::integer(const std::string& name, int min, int max)
   const std::string value = text(name);
   const std::optional<int> number = whole_number(value);
   if (!number || *number < min || *number > max) {
-    throw Error(ErrorCode::kInvalid, fmt::format("{} needs a whole number from {} to {}, not '{}'",
-                                                 name, min, max, value));
+    throw invalid("{} needs a whole number from {} to {}, not '{}'", name, min, max, value);
   }
   return number;
 }
@@ -44,7 +43,7 @@ std::optional<Duration> Arguments::duration(const std::string& name) const {
   try {
     return parse_duration(text(name));
   } catch (const Error& error) {
-    throw Error(ErrorCode::kInvalid, fmt::format("{}: {}", name, error.what()));
+    throw invalid("{}: {}", name, error.what());
   }
 }
 

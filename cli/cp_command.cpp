@@ -6,6 +6,7 @@
 #include <csignal>
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "base/json.h"
 #include "base/words.h"
 #include "cli/commands.h"
@@ -77,7 +78,7 @@ void show(Progress& bar, const CopyProgress& now, std::chrono::duration<double> 
 
 int cp(const Arguments& arguments) {
   if (arguments.has("--step") && arguments.text("--step").empty()) {
-    throw Error(ErrorCode::kInvalid, "--step is empty; give latest, best, a step or an id");
+    throw invalid("--step is empty; give latest, best, a step or an id");
   }
   const StopSignals signals({SIGINT, SIGTERM});
   Progress bar;

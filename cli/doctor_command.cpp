@@ -5,6 +5,7 @@
 #include <csignal>
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "base/json.h"
 #include "base/words.h"
 #include "cli/commands.h"
@@ -19,9 +20,9 @@ using CheckOutcome = Diagnosis::Check::Outcome;
 std::uint64_t parse_size(const std::string& given) try {
   const std::uint64_t size = parse_bytes(given);
   if (size >= 1 && size <= std::uint64_t{1} << 40U) return size;
-  throw Error(ErrorCode::kInvalid, fmt::format("'{}' is not from 1 byte to 1 TiB", given));
+  throw invalid("'{}' is not from 1 byte to 1 TiB", given);
 } catch (const Error& error) {
-  throw Error(error.code(), fmt::format("--size: {}", error.what()));
+  throw make_error(error.code(), "--size: {}", error.what());
 }
 
 std::string_view name_of(CheckOutcome outcome) {

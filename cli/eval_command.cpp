@@ -6,20 +6,18 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/error.h"
 #include "base/logger.h"
 #include "base/text.h"
 #include "base/words.h"
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "models/batches.h"
-#include "models/invalid.h"
 #include "models/mlp.h"
 #include "tools/config/config.h"
 
 namespace stepwell::cli {
 namespace {
-
-using models::invalid;
 
 // Read from the tensors, which are what has to fit.
 Shape layer_widths(const Checkpoint& checkpoint) {
@@ -46,8 +44,8 @@ class Scorer {
     const Shape widths = layer_widths(checkpoint);
     if (!metadata.contains(config::kInputsMetadata) || widths.empty()) {
       throw invalid(
-          "checkpoint {} was not made by `stepwell train`; score other models with "
-          "`stepwell watch RUN -- CMD`",
+          "checkpoint {} was not made by `stepwell train`; score other models with `stepwell watch "
+          "RUN -- CMD`",
           checkpoint.info().id);
     }
     const std::string source = metadata[config::kConfigMetadata] +
@@ -101,19 +99,18 @@ class Scorer {
   void load_validation(const config::Config& config, Settings& metadata) {
     if (config.validation == 0) {
       throw invalid(
-          "the run has no validation split, since it was trained without data.validation; "
-          "use --split test");
+          "the run has no validation split, since it was trained without data.validation; use "
+          "--split test");
     }
     load(config.train_files, "data.train");
     // Other data would put samples that the model was trained on into the split.
     const auto check = [](const std::filesystem::path& file, const std::string& found,
                           const std::string& trained) {
       if (found == trained) return;
-      throw Error(
-          ErrorCode::kMismatch,
-          fmt::format("{} has {}, but the run was trained on {}; name the original files with "
-                      "data.train.inputs=PATH data.train.labels=PATH",
-                      file.string(), found, trained));
+      throw make_error(ErrorCode::kMismatch,
+                       "{} has {}, but the run was trained on {}; name the original files with "
+                       "data.train.inputs=PATH data.train.labels=PATH",
+                       file.string(), found, trained);
     };
     check(config.train_files.inputs, data_->inputs_fingerprint(),
           metadata[config::kInputsMetadata]);

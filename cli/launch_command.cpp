@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
+#include "base/error.h"
 #include "cli/commands.h"
 #include "launch/plan.h"
-#include "models/invalid.h"
 
 namespace stepwell::cli {
 namespace {
@@ -31,7 +31,7 @@ void adopt_aliases(Arguments& arguments) {
     } else if (name.size() < words[i].size()) {
       arguments.given[alias->second] = {words[i].substr(name.size() + 1)};
     } else {
-      if (++i == words.size()) throw models::invalid("{} needs a value", name);
+      if (++i == words.size()) throw invalid("{} needs a value", name);
       arguments.given[alias->second] = {words[i]};
     }
   }
@@ -39,7 +39,7 @@ void adopt_aliases(Arguments& arguments) {
 
 std::vector<launch::Host> given_hosts(const Arguments& arguments) {
   if (arguments.has("--hostfile") && arguments.has("--hosts")) {
-    throw models::invalid("give --hostfile or --hosts, not both");
+    throw invalid("give --hostfile or --hosts, not both");
   }
   if (arguments.has("--hostfile")) return launch::read_hostfile(arguments.text("--hostfile"));
   if (arguments.has("--hosts")) return launch::parse_hosts(arguments.text("--hosts"), "--hosts");
@@ -48,18 +48,17 @@ std::vector<launch::Host> given_hosts(const Arguments& arguments) {
 
 Duration positive_time(const Arguments& arguments, const std::string& name, Duration fallback) {
   const Duration time = arguments.duration(name).value_or(fallback);
-  if (time <= Duration(0)) throw models::invalid("{} must be more than zero", name);
+  if (time <= Duration(0)) throw invalid("{} must be more than zero", name);
   return time;
 }
 
 int launch_job(Arguments arguments) {
   if (arguments.command.empty()) {
-    throw models::invalid(
-        "put the command after `--`, as in: stepwell launch -n 2 -- python train.py");
+    throw invalid("put the command after `--`, as in: stepwell launch -n 2 -- python train.py");
   }
   adopt_aliases(arguments);
   if (!arguments.unknown.empty() && !arguments.unknown[0].starts_with('-')) {
-    throw models::invalid("unexpected argument '{}' before `--`", arguments.unknown[0]);
+    throw invalid("unexpected argument '{}' before `--`", arguments.unknown[0]);
   }
   launch::LaunchPlan plan = launch::make_plan(
       {.command = arguments.command,

@@ -17,18 +17,17 @@ void write_page(const std::string& path, const report::Html& page) {
   int failure = file < 0 ? errno : write_fully(file, page.str());
   if (file >= 0 && close(file) != 0 && failure == 0) failure = errno;
   if (failure == 0) return;
-  throw Error(ErrorCode::kFailed,
-              fmt::format("cannot write the report to '{}': {}", path, errno_text(failure)));
+  throw make_error(ErrorCode::kFailed, "cannot write the report to '{}': {}", path,
+                   errno_text(failure));
 }
 
 int make_report(const Arguments& arguments) {
   const std::string path = arguments.text(kOutputOption, "-");
   if (path.empty() || path.find("://") != std::string::npos) {
-    throw Error(ErrorCode::kInvalid, fmt::format("--output must be a local file, not '{}'", path));
+    throw invalid("--output must be a local file, not '{}'", path);
   }
   if (!arguments.has(kOutputOption) && isatty(STDOUT_FILENO) == 1) {
-    throw Error(ErrorCode::kInvalid,
-                "the report is a web page; name its file, as in `-o report.html`");
+    throw invalid("the report is a web page; name its file, as in `-o report.html`");
   }
   const report::Html page = report::page_for(arguments.text("RUN"));
   if (path == "-") {

@@ -1,9 +1,9 @@
 #include <fmt/ranges.h>
 
+#include "base/error.h"
 #include "base/words.h"
 #include "cli/commands.h"
 #include "cli/output.h"
-#include "models/invalid.h"
 #include "tools/sweep/roles.h"
 #include "tools/sweep/space.h"
 
@@ -22,7 +22,7 @@ sweep::SweepPlan planned(const Arguments& arguments) {
 }
 
 int list_planned_trials(const Arguments& arguments) {
-  if (arguments.has("--json")) throw models::invalid("give --json or --dry-run, not both");
+  if (arguments.has("--json")) throw invalid("give --json or --dry-run, not both");
   for (const sweep::TrialOrder& trial : planned(arguments).trials) {
     const std::string detail =
         trial.built_in ? trial.refusal : fmt::to_string(fmt::join(trial.words, " "));

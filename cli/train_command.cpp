@@ -33,7 +33,7 @@ std::vector<int> stop_signals(const config::Config& config) {
     try {
       if (!name.empty()) signals.push_back(parse_signal(name));
     } catch (const Error& error) {
-      throw Error(error.code(), fmt::format("{}: {}", setting, error.what()));
+      throw make_error(error.code(), "{}: {}", setting, error.what());
     }
   };
   add("train.stop_signal", config.stop_signal);
@@ -43,9 +43,8 @@ std::vector<int> stop_signals(const config::Config& config) {
 
 Shape layer_widths(const config::Config& config, const models::Dataset& data) {
   if (data.classes() < 2) {
-    throw Error(ErrorCode::kInvalid,
-                fmt::format("every label in {} is 0; a classifier needs two classes",
-                            config.train_files.labels.string()));
+    throw invalid("every label in {} is 0; a classifier needs two classes",
+                  config.train_files.labels.string());
   }
   Shape widths = config.hidden;
   widths.insert(widths.begin(), data.width());
@@ -92,7 +91,7 @@ RunOptions options_for(const Workload& work, const Arguments& arguments) {
   options.takeover = arguments.has("--takeover");
   options.allow_change = arguments.has("--allow-change");
   if (arguments.has("--from") && options.from.empty()) {
-    throw Error(ErrorCode::kInvalid, "--from is empty; name a checkpoint or a run");
+    throw invalid("--from is empty; name a checkpoint or a run");
   }
   return options;
 }
@@ -246,7 +245,7 @@ int train(const Arguments& arguments) {
   try {
     config::Config config = config::load_config(arguments.text("CONFIG"), overrides_of(arguments));
     if (arguments.has("--validate") && config.validation == 0) {
-      throw Error(ErrorCode::kInvalid, "--validate needs a split; add data.validation=0.1");
+      throw invalid("--validate needs a split; add data.validation=0.1");
     }
     signals.emplace(stop_signals(config));
     work.emplace(std::move(config), group);

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <utility>
 
+#include "base/error.h"
 #include "base/logger.h"
 #include "base/words.h"
 #include "cli/commands.h"
@@ -30,7 +31,7 @@ class Watch {
   int run() {
     if (!arguments_.command.empty()) launch::require_program(arguments_.command[0]);
     if (arguments_.has("--name") && arguments_.text("--name").empty()) {
-      throw Error(ErrorCode::kInvalid, "--name is empty; give a name, or leave the option out");
+      throw invalid("--name is empty; give a name, or leave the option out");
     }
     try {
       follow();

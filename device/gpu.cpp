@@ -21,17 +21,17 @@ std::atomic<bool> gpu_given_up = false;
 const CudaApi& load_cuda_module() {
   const ModuleFile file = find_module_file("libstepwell_cuda.so");
   if (file.path.empty()) {
-    throw make_error(ErrorCode::kInvalid,
-                     "the stepwell on {} has no CUDA back end: there is {}. Build stepwell where "
-                     "the CUDA Toolkit is installed, or use the CPU",
-                     host_name(), file.absence);
+    throw invalid(
+        "the stepwell on {} has no CUDA back end: there is {}. Build stepwell where the CUDA "
+        "Toolkit is installed, or use the CPU",
+        host_name(), file.absence);
   }
   void* module = dlopen(file.path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (module == nullptr) {
-    throw make_error(ErrorCode::kInvalid,
-                     "cannot load the CUDA back end on {}: {}. Install or `module load` the CUDA "
-                     "that stepwell was built with, or use the CPU",
-                     host_name(), dlerror());
+    throw invalid(
+        "cannot load the CUDA back end on {}: {}. Install or `module load` the CUDA that stepwell "
+        "was built with, or use the CPU",
+        host_name(), dlerror());
   }
   const auto module_version =
       reinterpret_cast<decltype(&stepwell_cuda_version)>(dlsym(module, "stepwell_cuda_version"));
@@ -39,9 +39,8 @@ const CudaApi& load_cuda_module() {
       reinterpret_cast<decltype(&stepwell_cuda_api)>(dlsym(module, "stepwell_cuda_api"));
   const std::string found = module_version != nullptr ? module_version() : "of an unknown version";
   if (found != version() || api == nullptr) {
-    throw make_error(ErrorCode::kInvalid,
-                     "{} on {} belongs to stepwell {}, and this is {}; install the two together",
-                     file.path, host_name(), found, version());
+    throw invalid("{} on {} belongs to stepwell {}, and this is {}; install the two together",
+                  file.path, host_name(), found, version());
   }
   return *api();
 }
@@ -70,39 +69,36 @@ int count_gpus() {
   if (status.kind == Kind::kDone && gpus > 0) return gpus;
   // CUDA reports a missing driver as one that is too old.
   if (status.kind == Kind::kOldDriver && api.driver_version() == 0) {
-    throw make_error(ErrorCode::kInvalid,
-                     "{} has no GPU to use: no NVIDIA driver is installed, or this container was "
-                     "not given one. Run on a host with a GPU, or use the CPU",
-                     host_name());
+    throw invalid(
+        "{} has no GPU to use: no NVIDIA driver is installed, or this container was not given one. "
+        "Run on a host with a GPU, or use the CPU",
+        host_name());
   }
   if (status.kind == Kind::kOldDriver) {
-    throw make_error(ErrorCode::kInvalid,
-                     "the NVIDIA driver of {} is too old: it supports CUDA {}, and stepwell was "
-                     "built with {}. Update the driver, or build with an older toolkit",
-                     host_name(), cuda_version_text(api.driver_version()),
-                     cuda_version_text(api.runtime_version()));
+    throw invalid(
+        "the NVIDIA driver of {} is too old: it supports CUDA {}, and stepwell was built with {}. "
+        "Update the driver, or build with an older toolkit",
+        host_name(), cuda_version_text(api.driver_version()),
+        cuda_version_text(api.runtime_version()));
   }
   if (status.kind == Kind::kDone || status.kind == Kind::kNoGpu) {
-    throw make_error(ErrorCode::kInvalid,
-                     "{} has no GPU to use: its driver shows none{}. Ask the scheduler for one, or "
-                     "use the CPU",
-                     host_name(), visibility_note());
+    throw invalid(
+        "{} has no GPU to use: its driver shows none{}. Ask the scheduler for one, or use the CPU",
+        host_name(), visibility_note());
   }
-  throw make_error(ErrorCode::kInvalid, "CUDA does not start on {}: {}. Check it with nvidia-smi",
-                   host_name(), status.text);
+  throw invalid("CUDA does not start on {}: {}. Check it with nvidia-smi", host_name(),
+                status.text);
 }
 
 Gpu::Gpu(Device device) : api_(&cuda_api()), index_(device.index) {
   STEPWELL_CHECK(device.is_gpu());
   if (const int gpus = count_gpus(); index_ < 0 || index_ >= gpus) {
-    throw make_error(ErrorCode::kInvalid, "there is no {}: it shows {}{}, counted from 0", name(),
-                     gpus, visibility_note());
+    throw invalid("there is no {}: it shows {}{}, counted from 0", name(), gpus, visibility_note());
   }
   const CudaStatus status = api_->use(index_);
   if (status.kind == Kind::kFailed) {
-    throw make_error(ErrorCode::kInvalid,
-                     "cannot use {}: {}. Check with nvidia-smi whether another process has it",
-                     name(), status.text);
+    throw invalid("cannot use {}: {}. Check with nvidia-smi whether another process has it", name(),
+                  status.text);
   }
   check(status);
 }
@@ -117,19 +113,17 @@ GpuFacts Gpu::facts() const {
 
 void Gpu::check_holds(std::string_view tensor, const TensorView& view) const {
   if (view.device != device()) {
-    throw make_error(ErrorCode::kInvalid,
-                     "the tensor '{}' is on GPU {}, but this rank uses GPU {}; start one rank for "
-                     "each GPU",
-                     printable(tensor), view.device.index, index_);
+    throw invalid(
+        "the tensor '{}' is on GPU {}, but this rank uses GPU {}; start one rank for each GPU",
+        printable(tensor), view.device.index, index_);
   }
   if (element_count(view.shape) == 0) return;
   int owner = -1;
   check(api().owner(view.data, owner));
   if (owner == index_) return;
-  throw make_error(ErrorCode::kInvalid,
-                   "the tensor '{}' is said to be on GPU {}, but its memory is on {}; correct its "
-                   "device",
-                   printable(tensor), index_, owner < 0 ? "no GPU" : fmt::format("GPU {}", owner));
+  throw invalid(
+      "the tensor '{}' is said to be on GPU {}, but its memory is on {}; correct its device",
+      printable(tensor), index_, owner < 0 ? "no GPU" : fmt::format("GPU {}", owner));
 }
 
 const CudaApi& Gpu::api() const {
@@ -144,13 +138,11 @@ bool Gpu::check(const CudaStatus& status) const {
     case Kind::kPending:
       return false;
     case Kind::kNoMemory:
-      throw make_error(ErrorCode::kInvalid,
-                       "{} has too little memory ({} failed). Free some, or make the model smaller",
-                       name(), status.call);
+      throw invalid("{} has too little memory ({} failed). Free some, or make the model smaller",
+                    name(), status.call);
     case Kind::kAbsent:
-      throw make_error(ErrorCode::kInvalid,
-                       "cannot load {} on {}: {}. Install it, or add its folder to LD_LIBRARY_PATH",
-                       status.call, host_name(), status.text);
+      throw invalid("cannot load {} on {}: {}. Install it, or add its folder to LD_LIBRARY_PATH",
+                    status.call, host_name(), status.text);
     default:
       throw make_error(ErrorCode::kFailed,
                        "{} failed on {}: {}. Look for an Xid error in that host's kernel log, then "
@@ -166,10 +158,10 @@ void Gpu::load_kernels() const {
   const CudaStatus status = api().load_kernels();
   if (status.kind == Kind::kNoKernels) {
     const GpuFacts gpu = facts();
-    throw make_error(ErrorCode::kInvalid,
-                     "stepwell has no kernels that {} ({}) can run: {}. Build it with "
-                     "-DCMAKE_CUDA_ARCHITECTURES={}{}",
-                     name(), gpu.name.data(), status.text, gpu.major, gpu.minor);
+    throw invalid(
+        "stepwell has no kernels that {} ({}) can run: {}. Build it with "
+        "-DCMAKE_CUDA_ARCHITECTURES={}{}",
+        name(), gpu.name.data(), status.text, gpu.major, gpu.minor);
   }
   check(status);
 }

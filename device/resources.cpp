@@ -25,11 +25,10 @@ GpuBuffer::GpuBuffer(const Gpu& gpu, std::size_t bytes, std::string_view what) :
     std::size_t free = 0;
     std::size_t total = 0;
     gpu.check(gpu.api().memory(free, total));
-    throw make_error(ErrorCode::kInvalid,
-                     "{} has too little memory for {}: that takes {} more, and {} of {} are free. "
-                     "Make it smaller, or end what else uses the GPU",
-                     gpu.name(), what, format_bytes(bytes), format_bytes(free),
-                     format_bytes(total));
+    throw invalid(
+        "{} has too little memory for {}: that takes {} more, and {} of {} are free. Make it "
+        "smaller, or end what else uses the GPU",
+        gpu.name(), what, format_bytes(bytes), format_bytes(free), format_bytes(total));
   }
   gpu.check(status);
   memory_ = handle_of(gpu, memory, &CudaApi::free);
@@ -39,10 +38,10 @@ GpuHandle pin_memory(const Gpu& gpu, MutableBytes pages) {
   if (pages.empty()) return {};
   const CudaStatus status = gpu.api().pin(pages.data(), pages.size());
   if (status.kind == CudaStatus::Kind::kNoMemory) {
-    throw make_error(ErrorCode::kInvalid,
-                     "{} has too little memory to pin {} for copies to and from its GPU; give the "
-                     "job more memory, or raise `ulimit -l`",
-                     host_name(), format_bytes(pages.size()));
+    throw invalid(
+        "{} has too little memory to pin {} for copies to and from its GPU; give the job more "
+        "memory, or raise `ulimit -l`",
+        host_name(), format_bytes(pages.size()));
   }
   gpu.check(status);
   return handle_of(gpu, pages.data(), &CudaApi::unpin);

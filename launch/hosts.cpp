@@ -63,7 +63,7 @@ class HostParser {
     for (const Host& entry : entries_) {
       total += std::max(entry.slots, 1);
       if (total > kMaxRanks) {
-        throw Error(ErrorCode::kInvalid, fmt::format("{} has over {} slots", source_, kMaxRanks));
+        throw invalid("{} has over {} slots", source_, kMaxRanks);
       }
       const auto [position, is_new] = positions.emplace(to_lower(entry.name), merged.size());
       if (is_new) {
@@ -125,7 +125,7 @@ class HostParser {
 
 std::vector<Host> parse_hosts(std::string_view text, const std::string& source) {
   const std::optional<std::string> plain = decode_text(text);
-  if (!plain) throw make_error(ErrorCode::kInvalid, "{} is not text; save it as UTF-8", source);
+  if (!plain) throw invalid("{} is not text; save it as UTF-8", source);
   HostParser parser(source);
   for (std::string_view rest = *plain; !rest.empty();) {
     const std::string_view line = rest.substr(0, rest.find_first_of("\r\n"));
@@ -139,8 +139,7 @@ std::vector<Host> parse_hosts(std::string_view text, const std::string& source) 
 std::vector<Host> read_hostfile(const std::string& path) {
   const std::optional<std::string> text = read_up_to(path, kMaxFileBytes);
   if (!text) {
-    throw make_error(ErrorCode::kInvalid, "cannot read the hostfile {}: {}", path,
-                     errno_text(errno));
+    throw invalid("cannot read the hostfile {}: {}", path, errno_text(errno));
   }
   if (text->size() > kMaxFileBytes) {
     throw Error(ErrorCode::kInvalid, path + " is over 16 MiB, too large for a hostfile");

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/machine.h"
 #include "base/words.h"
 #include "launch/supervisor.h"
-#include "models/invalid.h"
 
 namespace stepwell::launch {
 namespace {
@@ -18,11 +18,10 @@ Launcher::Kind choose_launcher(const std::optional<std::string>& asked, bool has
   const bool in_slurm = environment_variable("SLURM_JOB_ID").has_value();
   const std::string name = asked.value_or(in_slurm && !has_hosts ? "srun" : "mpirun");
   if (name != "mpirun" && name != "srun") {
-    throw models::invalid("--launcher takes mpirun or srun, not '{}'", name);
+    throw invalid("--launcher takes mpirun or srun, not '{}'", name);
   }
   if (name == "srun" && (!in_slurm || has_hosts)) {
-    throw models::invalid(
-        "srun needs a Slurm allocation (sbatch or salloc), and takes its hosts from it");
+    throw invalid("srun needs a Slurm allocation (sbatch or salloc), and takes its hosts from it");
   }
   require_program(name);
   return name == "srun" ? Launcher::Kind::kSrun : Launcher::Kind::kMpirun;
@@ -31,7 +30,7 @@ Launcher::Kind choose_launcher(const std::optional<std::string>& asked, bool has
 void require_pmix() {
   const std::string plugins = capture_output({"srun", "--mpi=list"}, kSlurmPatience);
   if (plugins.find("pmix") == std::string::npos) {
-    throw models::invalid(
+    throw invalid(
         "this Slurm has no pmix plugin (see `srun --mpi=list`); add --launcher mpirun, "
         "or name another plugin with --mpi=NAME");
   }
@@ -64,7 +63,7 @@ int default_ranks(const std::vector<Host>& hosts) {
       ranks += count;
     }
   }
-  if (ranks == 0) throw models::invalid("say how many ranks to start, with -n");
+  if (ranks == 0) throw invalid("say how many ranks to start, with -n");
   return ranks;
 }
 

@@ -1,10 +1,9 @@
 #include "launch/restart_policy.h"
 
-#include <stepwell/error.h>
-
 #include <algorithm>
 #include <numeric>
 
+#include "base/error.h"
 #include "base/words.h"
 
 namespace stepwell::launch {
@@ -25,9 +24,8 @@ RestartPolicy::RestartPolicy(Options options) : options_(std::move(options)) {
   const int stated = total_slots(options_.hosts);
   const auto sharing = static_cast<int>(std::ranges::count(options_.hosts, 0, &Host::slots));
   if (!options_.hosts.empty() && sharing == 0 && stated < options_.ranks) {
-    throw Error(ErrorCode::kInvalid,
-                fmt::format("the hosts have {}, too few for {} ranks; add slots or lower -n",
-                            count_of(stated, "slot"), options_.ranks));
+    throw invalid("the hosts have {}, too few for {} ranks; add slots or lower -n",
+                  count_of(stated, "slot"), options_.ranks);
   }
   const int share = std::max(1, (options_.ranks - stated + sharing - 1) / std::max(sharing, 1));
   for (const Host& host : options_.hosts) {

@@ -14,7 +14,7 @@
 #include <map>
 
 #include "base/bytes.h"
-#include "models/invalid.h"
+#include "base/error.h"
 
 namespace stepwell::models {
 namespace {

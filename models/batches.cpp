@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/error.h"
 #include "base/random.h"
-#include "models/invalid.h"
 
 namespace stepwell::models {
 

@@ -10,7 +10,7 @@
 #include <fstream>
 #include <limits>
 
-#include "models/invalid.h"
+#include "base/error.h"
 #include "models/kernels.h"
 
 namespace stepwell::models {

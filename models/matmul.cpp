@@ -1,11 +1,12 @@
 #include "models/matmul.h"
 
 #include <fmt/core.h>
-#include <stepwell/error.h>
 
 #include <array>
 #include <map>
 #include <oneapi/dnnl/dnnl.hpp>
+
+#include "base/error.h"
 
 // Declared here because <omp.h> belongs to the compiler, and the runtime is oneDNN's.
 extern "C" void omp_set_num_threads(int);
@@ -74,8 +75,8 @@ void Matmul::multiply(const Matrix& a, const Matrix& b, float* product) try {
   primitive.execute(impl_->stream, arguments);
   impl_->stream.wait();
 } catch (const dnnl::error& error) {
-  throw Error(ErrorCode::kFailed, fmt::format("oneDNN cannot multiply [{}, {}] by [{}, {}]: {}",
-                                              a.rows, a.columns, b.rows, b.columns, error.what()));
+  throw make_error(ErrorCode::kFailed, "oneDNN cannot multiply [{}, {}] by [{}, {}]: {}", a.rows,
+                   a.columns, b.rows, b.columns, error.what());
 }
 
 std::string onednn_version() {

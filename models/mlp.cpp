@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/error.h"
 #include "base/random.h"
-#include "models/invalid.h"
 
 namespace stepwell::models {
 namespace {

@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "base/error.h"
+
 namespace stepwell::models {
 
 void StepTrainer::add_state(std::vector<NamedTensor>& all, std::string_view kind,
@@ -19,10 +21,10 @@ void StepTrainer::add_update_count(std::vector<NamedTensor>& all, std::int64_t* 
 
 void StepTrainer::check_loss(std::int64_t step, float loss) {
   if (std::isfinite(loss)) return;
-  throw Error(ErrorCode::kFailed,
-              fmt::format("training diverged: the loss is NaN or infinite in step {}; lower "
-                          "optimizer.lr, set optimizer.clip_norm or scale the inputs down",
-                          step + 1));
+  throw make_error(ErrorCode::kFailed,
+                   "training diverged: the loss is NaN or infinite in step {}; lower "
+                   "optimizer.lr, set optimizer.clip_norm or scale the inputs down",
+                   step + 1);
 }
 
 Trainer::Trainer(const Dataset& data, Batches& batches, Mlp& model,

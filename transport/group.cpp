@@ -55,10 +55,9 @@ class BroadcastCommunicator final : public Communicator {
     if (one_host()) return rank_;
     const auto number = parse_integer(environment_variable("LOCAL_RANK").value_or(""));
     if (number && *number >= 0 && *number < size_) return static_cast<int>(*number);
-    throw make_error(ErrorCode::kInvalid,
-                     "rank {} cannot tell which GPU of {} is its own; set LOCAL_RANK, as torchrun "
-                     "does",
-                     rank_, host_name());
+    throw invalid(
+        "rank {} cannot tell which GPU of {} is its own; set LOCAL_RANK, as torchrun does", rank_,
+        host_name());
   }
 
   // A run broadcasts only while it is made and started, which ranks do in the same order.
@@ -84,10 +83,10 @@ class BroadcastCommunicator final : public Communicator {
 
  private:
   static Error only_broadcast(std::string_view what) {
-    return make_error(ErrorCode::kInvalid,
-                      "a group made from a broadcast cannot {}; leave that to the framework that "
-                      "started the ranks, or start them with mpirun or srun",
-                      what);
+    return invalid(
+        "a group made from a broadcast cannot {}; leave that to the framework that started the "
+        "ranks, or start them with mpirun or srun",
+        what);
   }
 
   int rank_;
@@ -98,8 +97,7 @@ class BroadcastCommunicator final : public Communicator {
 
 void check_rank(int rank, int size) {
   if (rank < 0 || rank >= size) {
-    throw make_error(ErrorCode::kInvalid,
-                     "there is no rank {} in a group of {}; ranks count from 0", rank, size);
+    throw invalid("there is no rank {} in a group of {}; ranks count from 0", rank, size);
   }
 }
 
@@ -111,7 +109,7 @@ Group::Group(std::shared_ptr<Communicator> communicator) : communicator_(std::mo
 
 Group Group::from_launcher(Duration timeout) {
   if (timeout <= Duration::zero()) {
-    throw Error(ErrorCode::kInvalid, "the time allowed for ranks to start must be above zero");
+    throw invalid("the time allowed for ranks to start must be above zero");
   }
   const std::optional<Launcher> launcher = find_launcher(environment_variable);
   if (!launcher) return alone();
@@ -124,14 +122,14 @@ Group Group::alone() { return Group(std::make_shared<LoneCommunicator>()); }
 
 Group Group::from_broadcast(int rank, int size, bool one_host, Broadcast broadcast) {
   check_rank(rank, size);
-  if (!broadcast) throw Error(ErrorCode::kInvalid, "a group needs a function that broadcasts");
+  if (!broadcast) throw invalid("a group needs a function that broadcasts");
   return Group(std::make_shared<BroadcastCommunicator>(
       rank, size, one_host, std::make_shared<Broadcast>(std::move(broadcast))));
 }
 
 Group Group::from_exchange(int rank, int size, Exchange exchange) {
   check_rank(rank, size);
-  if (!exchange) throw Error(ErrorCode::kInvalid, "a group needs a function that exchanges bytes");
+  if (!exchange) throw invalid("a group needs a function that exchanges bytes");
   return size == 1 ? alone() : Group(open_exchange(rank, size, std::move(exchange)));
 }
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "device/uploader.h"
-#include "models/invalid.h"
 
 namespace stepwell::models {
 namespace {

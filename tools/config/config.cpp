@@ -4,7 +4,7 @@
 #include <array>
 #include <limits>
 
-#include "models/invalid.h"
+#include "base/error.h"
 #include "tools/trials/rule.h"
 
 namespace stepwell::config {
@@ -234,7 +234,7 @@ void check_data_overrides(const std::vector<std::string>& overrides) {
   for (const std::string& word : overrides) {
     fields.add_override(word);
     if (!is_data_path(word)) {
-      throw models::invalid(
+      throw invalid(
           "the argument '{}': only the files under data.train and data.test can be "
           "given here; the rest comes from the run",
           word);
@@ -267,7 +267,7 @@ models::OptimizerOptions optimizer_options(const Config& config, std::int64_t st
   if (config.cosine) {
     const std::int64_t until = config.decay_until.in_steps(steps_per_epoch);
     if (until > 0 && until <= options.warmup_steps) {
-      throw models::invalid(
+      throw invalid(
           "optimizer.decay_until ({} steps) must be longer than optimizer.warmup ({} steps)", until,
           options.warmup_steps);
     }

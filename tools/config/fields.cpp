@@ -7,12 +7,11 @@
 #include <numeric>
 #include <set>
 
-#include "models/invalid.h"
+#include "base/error.h"
 
 namespace stepwell::config {
 namespace {
 
-using models::invalid;
 using Kind = YamlNode::Kind;
 using Keys = std::span<const std::string_view>;
 

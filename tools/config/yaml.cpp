@@ -11,12 +11,10 @@
 
 #include "base/error.h"
 #include "base/text_file.h"
-#include "models/invalid.h"
 
 namespace stepwell::config {
 namespace {
 
-using models::invalid;
 using Kind = YamlNode::Kind;
 
 // UTF-8, with a line feed for every line end.

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <set>
 
-#include "models/invalid.h"
+#include "base/error.h"
 #include "tools/sweep/plan.h"
 
 namespace stepwell::sweep {
@@ -28,7 +28,7 @@ std::string filled(const std::string& word, const Settings& values, std::set<std
       continue;
     }
     if (script && !is_inert(value->second)) {
-      throw models::invalid(
+      throw invalid(
           "{{{}}} is '{:.80}', which a shell could take for code inside '{:.80}'; pass it as a "
           "word of its own, or read STEPWELL_RUN or STEPWELL_PARAMS",
           value->first, value->second, word);

@@ -11,7 +11,6 @@
 #include "base/hash.h"
 #include "base/machine.h"
 #include "launch/child.h"
-#include "models/invalid.h"
 #include "storage/stores/store.h"
 #include "tools/config/config.h"
 #include "tools/sweep/space.h"
@@ -48,11 +47,11 @@ Settings settings_of_trial(const config::Config& config) {
 
 void check_trial_can_run(const config::Config& config) {
   if (config.validation == 0) {
-    throw models::invalid("trials are scored on the validation split; add data.validation=0.1");
+    throw invalid("trials are scored on the validation split; add data.validation=0.1");
   }
   for (const auto& file : {config.train_files.inputs, config.train_files.labels}) {
     if (access(file.c_str(), R_OK) == 0) continue;
-    throw models::invalid("cannot read {}: {}", file.string(), errno_text(errno));
+    throw invalid("cannot read {}: {}", file.string(), errno_text(errno));
   }
 }
 
@@ -79,8 +78,7 @@ class SweepPlanner {
       launch::require_program(request_.command[0]);
     }
     if (!own_.has("run")) {
-      throw models::invalid(
-          "say where the trials go, with `run: runs/a` or the argument run=runs/a");
+      throw invalid("say where the trials go, with `run: runs/a` or the argument run=runs/a");
     }
     const Env env = Env::system();
     root_ = open_store(own_.location("run"), env);
@@ -123,7 +121,7 @@ class SweepPlanner {
     if (std::ranges::count(kSweepsOwnKeys, key) > 0) {
       own_.add_override(word);
     } else if (!built_in()) {
-      throw models::invalid(
+      throw invalid(
           "the argument '{:.80}' means nothing with a command; sweep it, as in 'sweep.{:.80}=[1, "
           "2]', or put it after `--`",
           word, key);
@@ -133,7 +131,7 @@ class SweepPlanner {
 
   [[nodiscard]] std::vector<SweepPoint> points() const {
     if (request_.trials) return space_.sample(*request_.trials, request_.seed.value_or(0));
-    if (request_.seed) throw models::invalid("--seed applies only with --trials");
+    if (request_.seed) throw invalid("--seed applies only with --trials");
     return space_.grid();
   }
 
@@ -149,7 +147,7 @@ class SweepPlanner {
   [[nodiscard]] std::string override_for(const std::string& key, const SweptValue& value) const {
     for (const std::string& word : overrides_) {
       if (!word.starts_with(key + '=')) continue;
-      throw models::invalid(
+      throw invalid(
           "{0} is both swept and set by an argument; add sweep.{0}=null to fix "
           "it at that value",
           key);

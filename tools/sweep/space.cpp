@@ -4,15 +4,14 @@
 #include <cmath>
 #include <set>
 
+#include "base/error.h"
 #include "base/hash.h"
 #include "base/json.h"
 #include "base/text.h"
-#include "models/invalid.h"
 
 namespace stepwell::sweep {
 namespace {
 
-using models::invalid;
 using NodeKind = config::YamlNode::Kind;
 
 constexpr std::string_view kSweepKey = "sweep";

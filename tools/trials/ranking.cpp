@@ -231,7 +231,7 @@ Ranking list_trials(const std::string& root, const RankOptions& options) {
 }
 
 Ranking best_trials(const std::string& root, std::size_t top, const RankOptions& options) {
-  if (top == 0) throw Error(ErrorCode::kInvalid, "ask for at least one of the best trials");
+  if (top == 0) throw invalid("ask for at least one of the best trials");
   Ranker ranker(root, options);
   ranker.assure(top);
   return ranker.take();

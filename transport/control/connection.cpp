@@ -56,8 +56,8 @@ class Stream final : public Connection, public std::enable_shared_from_this<Stre
 
   void send(std::string frame) override {
     if (frame.size() > kMaxFrameSize) {
-      throw make_error(ErrorCode::kInvalid, "a control message of {} is over the limit of {}",
-                       format_bytes(frame.size()), format_bytes(kMaxFrameSize));
+      throw invalid("a control message of {} is over the limit of {}", format_bytes(frame.size()),
+                    format_bytes(kMaxFrameSize));
     }
     const std::lock_guard lock(mutex_);
     if (closed_by_us_ || !writable_) return;

@@ -34,8 +34,8 @@ std::optional<std::string> FrameDecoder::next(std::string_view& input) {
   if (!fill(header_, kFrameHeaderSize, input)) return std::nullopt;
   const std::size_t length = frame_length(header_);
   if (length > max_length_) {
-    throw make_error(ErrorCode::kInvalid, "a control message claims {}, and the limit is {}",
-                     format_bytes(length), format_bytes(max_length_));
+    throw invalid("a control message claims {}, and the limit is {}", format_bytes(length),
+                  format_bytes(max_length_));
   }
   if (!fill(content_, length, input)) return std::nullopt;
   header_.clear();

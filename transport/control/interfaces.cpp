@@ -71,10 +71,10 @@ std::vector<std::string> advertised_addresses(const std::vector<InterfaceAddress
     if (!repeated && (named || names.empty() || is_loopback(address))) addresses.push_back(address);
   }
   if (!found) {
-    throw make_error(ErrorCode::kInvalid,
-                     "STEPWELL_INTERFACE is '{}', but {} has no such interface that is up and has "
-                     "an address; unset it, or name one of: {}",
-                     printable(wanted), host_name(), join(choices, ", "));
+    throw invalid(
+        "STEPWELL_INTERFACE is '{}', but {} has no such interface that is up and has an address; "
+        "unset it, or name one of: {}",
+        printable(wanted), host_name(), join(choices, ", "));
   }
   std::ranges::stable_sort(addresses, {}, [](const std::string& address) {
     return std::pair(is_loopback(address), is_ipv6(address));

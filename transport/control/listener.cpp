@@ -31,10 +31,10 @@ void allow_descriptors(int peers) {
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
   const auto needed = static_cast<rlim_t>(peers);
   if (limit.rlim_max < needed + kMaxStrangers) {
-    throw make_error(ErrorCode::kInvalid,
-                     "rank 0 needs a connection for each of {} ranks, but {} allows {} open files; "
-                     "raise the hard limit (ulimit -Hn)",
-                     peers, host_name(), limit.rlim_max);
+    throw invalid(
+        "rank 0 needs a connection for each of {} ranks, but {} allows {} open files; raise the "
+        "hard limit (ulimit -Hn)",
+        peers, host_name(), limit.rlim_max);
   }
   const rlim_t wanted = std::min(limit.rlim_max, (3 * needed) + kSpareDescriptors);
   if (limit.rlim_cur >= wanted) return;

@@ -52,9 +52,8 @@ std::unique_ptr<GradientSum> make_gpu_sum(const GpuSumSetup& setup, std::unique_
     network = make_nccl_network(gpu, setup.ranks, poll);
   } else if (setup.ranks.size > 1) {
     if (!mpi) {
-      throw Error(ErrorCode::kInvalid,
-                  "`transport: mpi` needs ranks that mpirun or srun started; use one of them, or "
-                  "NCCL");
+      throw invalid(
+          "`transport: mpi` needs ranks that mpirun or srun started; use one of them, or NCCL");
     }
     network = make_staged_network(gpu, setup.ranks, std::move(mpi));
   }

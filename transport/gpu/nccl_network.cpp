@@ -23,10 +23,10 @@ void refuse_shared_gpus(const Gpu& gpu, const GpuRanks& ranks) {
   for (const std::string& place : places) {
     const std::vector<int>& sharing = users[place];
     if (sharing.size() == 1) continue;
-    throw make_error(ErrorCode::kInvalid,
-                     "{} share {}, which NCCL does not allow. Start one rank for each GPU, or set "
-                     "`transport: mpi`, which is slower",
-                     format_ranks(sharing), names[sharing.front()]);
+    throw invalid(
+        "{} share {}, which NCCL does not allow. Start one rank for each GPU, or set `transport: "
+        "mpi`, which is slower",
+        format_ranks(sharing), names[sharing.front()]);
   }
 }
 
@@ -140,9 +140,9 @@ class NcclNetwork final : public GpuNetwork {
 std::string nccl_version(const Gpu& gpu) {
   const NcclApi* const nccl = gpu.api().nccl();
   if (nccl == nullptr) {
-    throw Error(ErrorCode::kInvalid,
-                "this stepwell was built without NCCL; build it where nccl.h is installed, or set "
-                "`transport: mpi`, which is slower");
+    throw invalid(
+        "this stepwell was built without NCCL; build it where nccl.h is installed, or set "
+        "`transport: mpi`, which is slower");
   }
   int number = 0;
   gpu.check(nccl->version(number));

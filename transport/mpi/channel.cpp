@@ -32,8 +32,8 @@ std::string size_text(std::size_t size) { return fmt::format("{:0{}}", size, kSi
 // All ranks see the same sizes, so all of them throw.
 void check_size(std::size_t size) {
   if (size <= kMaxMessage) return;
-  throw make_error(ErrorCode::kInvalid, "a message of {} between ranks is over the limit of {}",
-                   format_bytes(size), format_bytes(kMaxMessage));
+  throw invalid("a message of {} between ranks is over the limit of {}", format_bytes(size),
+                format_bytes(kMaxMessage));
 }
 
 }  // namespace

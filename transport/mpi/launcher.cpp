@@ -13,10 +13,9 @@ std::optional<int> read_number(const Variables& variables, const char* name) {
   if (!text) return std::nullopt;
   const std::int64_t number = parse_integer(*text).value_or(-1);
   if (number < 0 || number > std::numeric_limits<int>::max()) {
-    throw make_error(ErrorCode::kInvalid,
-                     "{} is '{}', which no launcher would set; unset it, or start the job with "
-                     "mpirun or srun",
-                     name, printable(*text));
+    throw invalid(
+        "{} is '{}', which no launcher would set; unset it, or start the job with mpirun or srun",
+        name, printable(*text));
   }
   return static_cast<int>(number);
 }
@@ -44,10 +43,10 @@ std::optional<Launcher> find_launcher(const Variables& variables) {
   if (rank || size) return Launcher{Protocol::kPmi, tasks && tasks == size, rank, size};
 
   if (tasks.value_or(1) > 1) {
-    throw make_error(ErrorCode::kInvalid,
-                     "srun started {} tasks without MPI support, so they cannot find each other; "
-                     "use `srun --mpi=pmix` (`srun --mpi=list` shows what this cluster has)",
-                     *tasks);
+    throw invalid(
+        "srun started {} tasks without MPI support, so they cannot find each other; use `srun "
+        "--mpi=pmix` (`srun --mpi=list` shows what this cluster has)",
+        *tasks);
   }
   return std::nullopt;
 }
@@ -55,8 +54,7 @@ std::optional<Launcher> find_launcher(const Variables& variables) {
 void check_launcher_suits(const Launcher& launcher, const std::string& library) {
   if (launcher.is_srun && launcher.protocol == Launcher::Protocol::kPmi &&
       library.starts_with("Open MPI")) {
-    throw make_error(
-        ErrorCode::kInvalid,
+    throw invalid(
         "srun offers its tasks PMI-2, but with {} stepwell needs PMIx; use `srun --mpi=pmix`, or "
         "mpirun inside the allocation",
         library);
@@ -67,8 +65,7 @@ void check_world(const Launcher& launcher, int rank, int size, const std::string
   // A larger world is fine: srun gives each part of a heterogeneous job its own size.
   const bool too_small = size < launcher.size.value_or(1) || size <= launcher.rank.value_or(0);
   if (!too_small) return;
-  throw make_error(
-      ErrorCode::kInvalid,
+  throw invalid(
       "{} started this process as rank {}{}, but {} takes it for rank {} of {}; {}, or build "
       "stepwell against the launcher's own MPI",
       launcher.name(), launcher.rank.value_or(0),

@@ -117,12 +117,12 @@ void MpiLibrary::finalize_at_exit(int status) {
 
 void MpiLibrary::check_usable() const {
   if (api_.state() != MpiApi::State::kRunning) {
-    throw Error(ErrorCode::kInvalid, "MPI has been finalized; finish all runs before MPI_Finalize");
+    throw invalid("MPI has been finalized; finish all runs before MPI_Finalize");
   }
   if (!api_.allows_this_thread()) {
-    throw Error(ErrorCode::kInvalid,
-                "MPI was started for one thread only, and this is another; start it with "
-                "MPI_Init_thread and MPI_THREAD_SERIALIZED, or use runs from that thread");
+    throw invalid(
+        "MPI was started for one thread only, and this is another; start it with MPI_Init_thread "
+        "and MPI_THREAD_SERIALIZED, or use runs from that thread");
   }
 }
 

@@ -72,12 +72,11 @@ std::string share(Communicator& group, const Placement& place, HostMemory& memor
 
 void check_gradient_options(const GradientOptions& options) {
   if (options.lanes < 1 || options.lanes > kMaxLanes) {
-    throw make_error(ErrorCode::kInvalid, "the number of lanes is {}; it must be from 1 to {}",
-                     options.lanes, kMaxLanes);
+    throw invalid("the number of lanes is {}; it must be from 1 to {}", options.lanes, kMaxLanes);
   }
   if (options.count < 1 || options.count > kMaxCount) {
-    throw make_error(ErrorCode::kInvalid, "a gradient of {} floats cannot be summed; use 1 to {}",
-                     options.count, kMaxCount);
+    throw invalid("a gradient of {} floats cannot be summed; use 1 to {}", options.count,
+                  kMaxCount);
   }
 }
 
