@@ -1,7 +1,5 @@
 #include "cli/commands.h"
 
-#include <fmt/format.h>
-
 #include "base/error.h"
 #include "base/words.h"
 

@@ -2,7 +2,6 @@
 
 #include <stepwell/text.h>
 
-#include <cstdint>
 #include <functional>
 #include <map>
 #include <optional>

@@ -8,7 +8,6 @@
 #include "base/error.h"
 #include "base/machine.h"
 #include "base/module_file.h"
-#include "base/text.h"
 
 namespace stepwell {
 namespace {

@@ -1,7 +1,6 @@
 #include "models/kernels.h"
 
 #include <array>
-#include <cmath>
 
 #ifdef __x86_64__
 #include <pmmintrin.h>

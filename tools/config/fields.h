@@ -8,7 +8,6 @@
 #include <filesystem>
 #include <initializer_list>
 #include <map>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>

@@ -5,7 +5,6 @@
 #include <ranges>
 #include <tuple>
 
-#include "base/error.h"
 #include "base/overloaded.h"
 #include "base/text.h"
 #include "storage/run/checkpoint/checkpoint_reader.h"

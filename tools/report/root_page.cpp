@@ -4,7 +4,6 @@
 #include <set>
 
 #include "base/logger.h"
-#include "base/words.h"
 #include "tools/report/chart.h"
 #include "tools/report/pages.h"
 #include "tools/report/timeline.h"

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "base/machine.h"
 #include "base/parallel.h"
 #include "storage/run/log/run_log.h"

@@ -5,7 +5,6 @@
 #include <fstream>
 
 #include "base/bytes.h"
-#include "base/env.h"
 #include "base/error.h"
 #include "base/machine.h"
 #include "transport/mpi/channel.h"

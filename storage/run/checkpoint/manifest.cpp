@@ -5,7 +5,6 @@
 #include <tuple>
 
 #include "base/error.h"
-#include "base/text.h"
 #include "storage/stores/store.h"
 
 namespace stepwell {

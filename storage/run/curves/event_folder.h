@@ -2,7 +2,6 @@
 
 #include <limits>
 #include <memory>
-#include <optional>
 
 #include "storage/run/curves/event_file.h"
 #include "storage/stores/store.h"

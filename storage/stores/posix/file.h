@@ -7,7 +7,6 @@
 #include <exception>
 #include <string>
 #include <string_view>
-#include <utility>
 
 #include "base/descriptor.h"
 #include "storage/stores/store.h"

@@ -1,4 +1,3 @@
-#include "base/error.h"
 #include "base/json.h"
 #include "base/parallel.h"
 #include "base/text.h"

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "base/json.h"
 #include "storage/stores/cloud/crypto.h"
 

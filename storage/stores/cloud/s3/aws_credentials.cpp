@@ -2,10 +2,8 @@
 
 #include <arpa/inet.h>
 
-#include <algorithm>
 #include <pugixml.hpp>
 
-#include "base/error.h"
 #include "base/text.h"
 #include "storage/stores/cloud/crypto.h"
 #include "storage/stores/cloud/s3/aws_config.h"
