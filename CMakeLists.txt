@@ -15,10 +15,9 @@ find_package(spdlog REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 
 foreach(folder base device storage/stores storage/run transport coordinator worker models launch
-               tools cli)
+               tools cli c_api)
   add_subdirectory(${folder})
 endforeach()
-add_subdirectory(c_api)
 include(cmake/shared_library.cmake)
 include(cmake/install.cmake)
 

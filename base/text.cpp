@@ -181,10 +181,6 @@ std::optional<std::string> from_hex(std::string_view hex) {
   return boost::algorithm::unhex(std::string(hex));
 }
 
-std::optional<std::int64_t> parse_integer(std::string_view text) {
-  return parse_all<std::int64_t>(text);
-}
-
 std::string format_ranks(const std::vector<int>& ranks) {
   std::vector<std::string> ranges;
   for (std::size_t first = 0; first < ranks.size();) {

@@ -31,7 +31,9 @@ template <typename Number>
 }
 
 [[nodiscard]] inline auto whole_number(std::string_view text) { return parse_all<int>(text); }
-[[nodiscard]] std::optional<std::int64_t> parse_integer(std::string_view text);
+[[nodiscard]] inline auto parse_integer(std::string_view text) {
+  return parse_all<std::int64_t>(text);
+}
 
 // "rank 2", "ranks 0-1, 5". `ranks` is sorted; a long list is cut short.
 [[nodiscard]] std::string format_ranks(const std::vector<int>& ranks);

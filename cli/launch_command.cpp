@@ -1,7 +1,6 @@
 #include <stepwell/run.h>
 
-#include <algorithm>
-#include <array>
+#include <map>
 
 #include "base/error.h"
 #include "cli/commands.h"
@@ -12,21 +11,20 @@ namespace {
 
 // mpirun's names for the ranks and the hosts are read as ours: restarts must know them.
 void adopt_aliases(Arguments& arguments) {
-  using Alias = std::pair<std::string_view, const char*>;
-  constexpr std::array<Alias, 9> kAliases{{{"-np", "-n"},
-                                           {"--np", "-n"},
-                                           {"--ntasks", "-n"},
-                                           {"-H", "--hosts"},
-                                           {"-host", "--hosts"},
-                                           {"--host", "--hosts"},
-                                           {"-hostfile", "--hostfile"},
-                                           {"-machinefile", "--hostfile"},
-                                           {"--machinefile", "--hostfile"}}};
+  const std::map<std::string_view, std::string> aliases{{"-np", "-n"},
+                                                        {"--np", "-n"},
+                                                        {"--ntasks", "-n"},
+                                                        {"-H", "--hosts"},
+                                                        {"-host", "--hosts"},
+                                                        {"--host", "--hosts"},
+                                                        {"-hostfile", "--hostfile"},
+                                                        {"-machinefile", "--hostfile"},
+                                                        {"--machinefile", "--hostfile"}};
   const std::vector<std::string> words = std::exchange(arguments.unknown, {});
   for (std::size_t i = 0; i < words.size(); ++i) {
     const std::string_view name = std::string_view(words[i]).substr(0, words[i].find('='));
-    const auto* alias = std::ranges::find(kAliases, name, &Alias::first);
-    if (alias == kAliases.end()) {
+    const auto alias = aliases.find(name);
+    if (alias == aliases.end()) {
       arguments.unknown.push_back(words[i]);
     } else if (name.size() < words[i].size()) {
       arguments.given[alias->second] = {words[i].substr(name.size() + 1)};

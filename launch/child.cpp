@@ -55,7 +55,7 @@ pid_t start_guard(int lifeline) {
 }
 
 Error cannot_start(const std::string& name, const std::string& reason) {
-  return {ErrorCode::kInvalid, fmt::format("cannot start '{}': {}", name, reason)};
+  return invalid("cannot start '{}': {}", name, reason);
 }
 
 bool is_program(const std::filesystem::path& path) {

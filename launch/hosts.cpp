@@ -1,7 +1,5 @@
 #include "launch/hosts.h"
 
-#include <stepwell/error.h>
-
 #include <algorithm>
 #include <map>
 
@@ -111,9 +109,8 @@ class HostParser {
   }
 
   [[nodiscard]] Error refuse(const std::string& what) const {
-    return {ErrorCode::kInvalid,
-            fmt::format("{}, line {}: {}; write a host as node07, node07:4 or node07 slots=4",
-                        source_, line_, what)};
+    return invalid("{}, line {}: {}; write a host as node07, node07:4 or node07 slots=4", source_,
+                   line_, what);
   }
 
   std::string source_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <stepwell/group.h>
 #include <stepwell/run_options.h>
 
 #include <functional>
@@ -100,5 +101,9 @@ class Communicator {
   // Some rank is gone or stuck, so nothing may wait for the others again, at exit either.
   virtual void mark_broken() {}
 };
+
+// The ranks of Group::from_exchange, of which there are two or more. A collective.
+[[nodiscard]] std::shared_ptr<Communicator> open_exchange(int rank, int size,
+                                                          Group::Exchange exchange);
 
 }  // namespace stepwell

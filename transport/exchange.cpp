@@ -1,7 +1,6 @@
-#include "transport/exchange.h"
-
 #include "base/error.h"
 #include "base/wire.h"
+#include "transport/communicator.h"
 #include "transport/mpi/world.h"
 #include "transport/sum/sums.h"
 

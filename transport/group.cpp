@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "device/gpu.h"
 #include "transport/communicator.h"
-#include "transport/exchange.h"
 #include "transport/mpi/world.h"
 #include "transport/sum/sums.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/text_file.h"
@@ -11,14 +11,8 @@
 namespace stepwell::sweep {
 namespace {
 
-struct NonFinite {
-  std::string_view word;
-  double value;
-};
-constexpr std::array<NonFinite, 3> kNonFinite{
-    {{"NaN", std::numeric_limits<double>::quiet_NaN()},
-     {"Infinity", std::numeric_limits<double>::infinity()},
-     {"-Infinity", -std::numeric_limits<double>::infinity()}}};
+constexpr std::array<std::pair<std::string_view, double>, 3> kNonFinite{
+    {{"NaN", NAN}, {"Infinity", INFINITY}, {"-Infinity", -INFINITY}}};
 
 // Python writes these words bare, which JSON forbids.
 std::string quote_non_finite(std::string_view line) {
@@ -26,10 +20,10 @@ std::string quote_non_finite(std::string_view line) {
   bool in_string = false;
   while (!line.empty()) {
     const auto* match = std::ranges::find_if(
-        kNonFinite, [&](const NonFinite& candidate) { return line.starts_with(candidate.word); });
+        kNonFinite, [&](const auto& known) { return line.starts_with(known.first); });
     if (!in_string && match != kNonFinite.end()) {
-      json += fmt::format("\"{}\"", match->word);
-      line.remove_prefix(match->word.size());
+      json += fmt::format("\"{}\"", match->first);
+      line.remove_prefix(match->first.size());
       continue;
     }
     if (line[0] == '"') in_string = !in_string;
@@ -42,8 +36,8 @@ std::string quote_non_finite(std::string_view line) {
 
 std::optional<double> number_of(const nlohmann::json& value) {
   if (value.is_number()) return value.get<double>();
-  for (const NonFinite& candidate : kNonFinite) {
-    if (value.is_string() && value.get<std::string>() == candidate.word) return candidate.value;
+  for (const auto& [word, number] : kNonFinite) {
+    if (value.is_string() && value.get<std::string>() == word) return number;
   }
   return std::nullopt;
 }
