@@ -8,9 +8,9 @@
 #include <boost/algorithm/hex.hpp>
 #include <boost/algorithm/string/case_conv.hpp>
 #include <boost/algorithm/string/replace.hpp>
-#include <charconv>
 #include <cmath>
 #include <ctime>
+#include <span>
 
 #include "base/env.h"
 #include "base/error.h"
@@ -55,10 +55,9 @@ std::string_view version() noexcept { return STEPWELL_VERSION; }
 Duration parse_duration(std::string_view text) {
   constexpr double kMaxSeconds = 10.0 * 365 * 86400;
   const auto refuse = [&] {
-    return make_error(ErrorCode::kInvalid,
-                      "'{}' is not a length of time up to 10 years; write it like 500 ms, 30 s, "
-                      "10 min or 2 h",
-                      text);
+    return invalid(
+        "'{}' is not a length of time up to 10 years; write it like 500 ms, 30 s, 10 min or 2 h",
+        text);
   };
   const std::string lower = to_lower(text);
   std::string_view rest = lower;
@@ -108,7 +107,7 @@ std::uint64_t parse_bytes(std::string_view text) {
   const bool known = unit.empty() || unit == "b" || (unit == "ib" && power > 0);
   if (known && rest.empty() && bytes >= 0 && bytes < 0x1p60)
     return static_cast<std::uint64_t>(bytes);
-  throw make_error(ErrorCode::kInvalid, "'{}' is not a size; write it like 512 MiB or 4 GB", text);
+  throw invalid("'{}' is not a size; write it like 512 MiB or 4 GB", text);
 }
 
 std::string format_bytes(std::uint64_t bytes) {
@@ -182,13 +181,6 @@ std::optional<std::string> from_hex(std::string_view hex) {
   return boost::algorithm::unhex(std::string(hex));
 }
 
-std::optional<std::int64_t> parse_integer(std::string_view text) {
-  std::int64_t value = 0;
-  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (failure != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return value;
-}
-
 std::string format_ranks(const std::vector<int>& ranks) {
   std::vector<std::string> ranges;
   for (std::size_t first = 0; first < ranks.size();) {
@@ -205,11 +197,8 @@ std::string format_shape(const Shape& shape) { return fmt::format("[{}]", fmt::j
 
 std::string join(const std::vector<std::string>& items, std::string_view separator,
                  std::size_t limit) {
-  std::string text;
-  for (std::size_t i = 0; i < std::min(items.size(), limit); ++i) {
-    if (i > 0) text += separator;
-    text += items[i];
-  }
+  const auto shown = std::span(items).first(std::min(items.size(), limit));
+  std::string text = fmt::to_string(fmt::join(shown, separator));
   if (items.size() > limit) text += fmt::format("{}and {} more", separator, items.size() - limit);
   return text;
 }

@@ -1,10 +1,11 @@
 #include <fmt/ranges.h>
 #include <stepwell/run.h>
 
-#include <algorithm>
+#include <array>
 #include <csignal>
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "base/json.h"
 #include "base/words.h"
 #include "cli/commands.h"
@@ -19,23 +20,15 @@ using CheckOutcome = Checkup::Check::Outcome;
 std::uint64_t parse_size(const std::string& given) try {
   const std::uint64_t size = parse_bytes(given);
   if (size >= 1 && size <= std::uint64_t{1} << 40U) return size;
-  throw Error(ErrorCode::kInvalid, fmt::format("'{}' is not from 1 byte to 1 TiB", given));
+  throw invalid("'{}' is not from 1 byte to 1 TiB", given);
 } catch (const Error& error) {
-  throw Error(error.code(), fmt::format("--size: {}", error.what()));
+  throw make_error(error.code(), "--size: {}", error.what());
 }
 
 std::string_view name_of(CheckOutcome outcome) {
-  switch (outcome) {
-    case CheckOutcome::kOk:
-      return "ok";
-    case CheckOutcome::kWarning:
-      return "warning";
-    case CheckOutcome::kFailed:
-      return "failed";
-    case CheckOutcome::kSkipped:
-      return "skipped";
-  }
-  return "unknown";
+  // In the order of the enumeration.
+  constexpr std::array kNames{"ok", "warning", "failed", "skipped"};
+  return kNames.at(static_cast<std::size_t>(outcome));
 }
 
 std::string to_json(const Checkup& diagnosis) {

@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "device/gpu.h"
 #include "transport/communicator.h"
-#include "transport/exchange.h"
 #include "transport/mpi/world.h"
 #include "transport/sum/sums.h"
 
@@ -18,7 +17,6 @@ class LoneCommunicator final : public Communicator {
   [[nodiscard]] int size() const override { return 1; }
   [[nodiscard]] bool one_host() const override { return true; }
   [[nodiscard]] int local_rank() const override { return 0; }
-  [[nodiscard]] Settings versions() const override { return {}; }
 
   std::shared_ptr<Communicator> duplicate(const Poll& /*poll*/) override {
     return std::make_shared<LoneCommunicator>();
@@ -40,7 +38,6 @@ class LoneCommunicator final : public Communicator {
   }
 
   std::unique_ptr<Network> make_network() override { return nullptr; }
-  void mark_broken() override {}
 };
 
 class BroadcastCommunicator final : public Communicator {
@@ -52,16 +49,14 @@ class BroadcastCommunicator final : public Communicator {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
   [[nodiscard]] bool one_host() const override { return one_host_ || size_ == 1; }
-  [[nodiscard]] Settings versions() const override { return {}; }
 
   [[nodiscard]] int local_rank() const override {
     if (one_host()) return rank_;
     const auto number = parse_integer(environment_variable("LOCAL_RANK").value_or(""));
     if (number && *number >= 0 && *number < size_) return static_cast<int>(*number);
-    throw make_error(ErrorCode::kInvalid,
-                     "rank {} cannot tell which GPU of {} is its own; set LOCAL_RANK, as torchrun "
-                     "does",
-                     rank_, host_name());
+    throw invalid(
+        "rank {} cannot tell which GPU of {} is its own; set LOCAL_RANK, as torchrun does", rank_,
+        host_name());
   }
 
   // A run broadcasts only while it is made and started, which ranks do in the same order.
@@ -84,14 +79,13 @@ class BroadcastCommunicator final : public Communicator {
   }
 
   std::unique_ptr<Network> make_network() override { return nullptr; }
-  void mark_broken() override {}
 
  private:
   static Error only_broadcast(std::string_view what) {
-    return make_error(ErrorCode::kInvalid,
-                      "a group made from a broadcast cannot {}; leave that to the framework that "
-                      "started the ranks, or start them with mpirun or srun",
-                      what);
+    return invalid(
+        "a group made from a broadcast cannot {}; leave that to the framework that started the "
+        "ranks, or start them with mpirun or srun",
+        what);
   }
 
   int rank_;
@@ -102,8 +96,7 @@ class BroadcastCommunicator final : public Communicator {
 
 void check_rank(int rank, int size) {
   if (rank < 0 || rank >= size) {
-    throw make_error(ErrorCode::kInvalid,
-                     "there is no rank {} in a group of {}; ranks count from 0", rank, size);
+    throw invalid("there is no rank {} in a group of {}; ranks count from 0", rank, size);
   }
 }
 
@@ -115,7 +108,7 @@ Group::Group(std::shared_ptr<Communicator> communicator) : communicator_(std::mo
 
 Group Group::from_launcher(Duration timeout) {
   if (timeout <= Duration::zero()) {
-    throw Error(ErrorCode::kInvalid, "the time allowed for ranks to start must be above zero");
+    throw invalid("the time allowed for ranks to start must be above zero");
   }
   const std::optional<Launcher> launcher = find_launcher(environment_variable);
   if (!launcher) return alone();
@@ -128,14 +121,14 @@ Group Group::alone() { return Group(std::make_shared<LoneCommunicator>()); }
 
 Group Group::from_broadcast(int rank, int size, bool one_host, Broadcast broadcast) {
   check_rank(rank, size);
-  if (!broadcast) throw Error(ErrorCode::kInvalid, "a group needs a function that broadcasts");
+  if (!broadcast) throw invalid("a group needs a function that broadcasts");
   return Group(std::make_shared<BroadcastCommunicator>(
       rank, size, one_host, std::make_shared<Broadcast>(std::move(broadcast))));
 }
 
 Group Group::from_exchange(int rank, int size, Exchange exchange) {
   check_rank(rank, size);
-  if (!exchange) throw Error(ErrorCode::kInvalid, "a group needs a function that exchanges bytes");
+  if (!exchange) throw invalid("a group needs a function that exchanges bytes");
   return size == 1 ? alone() : Group(open_exchange(rank, size, std::move(exchange)));
 }
 

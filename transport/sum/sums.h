@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <span>
 
@@ -36,6 +37,11 @@ struct Placement {
   Topology topology = Topology::separate(1);
   int rank = 0;
   bool crowded = false;  // its host has more ranks than processors
+
+  [[nodiscard]] int local_rank() const {
+    const std::vector<int>& neighbours = topology.neighbours(rank);
+    return static_cast<int>(std::ranges::find(neighbours, rank) - neighbours.begin());
+  }
 };
 
 // Throws kInvalid.
@@ -56,5 +62,19 @@ void check_ranks_agree(const GradientOptions& options, const Gather& gather);
 [[nodiscard]] std::unique_ptr<GradientSum> make_fast_sum(const GradientOptions& options,
                                                          const Placement& place,
                                                          std::unique_ptr<Network> network);
+
+// What follows, ranks settle together before they can sum, whatever carries their messages.
+
+// Ranks with equal `host`s are on one host.
+[[nodiscard]] Placement find_placement(int rank, const std::string& host, const Gather& gather);
+
+// The first that any rank has, or else nothing.
+[[nodiscard]] std::string first_objection(Communicator& group, const std::string& mine,
+                                          const Poll& poll);
+
+// Through shared memory within a host, and through the group's network between hosts.
+[[nodiscard]] std::unique_ptr<GradientSum> set_up_exact_sum(Communicator& group,
+                                                            const GradientOptions& options,
+                                                            Placement place, const Poll& poll);
 
 }  // namespace stepwell
