@@ -3,10 +3,11 @@
 #include <poll.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
-#include <stepwell/text.h>
 #include <unistd.h>
 
 #include <cerrno>
+
+#include "base/lines.h"
 
 namespace stepwell {
 
@@ -25,7 +26,7 @@ LogSink standard_error_sink() {
 Logger::Logger(LogSink sink) : sink_(sink ? std::move(sink) : standard_error_sink()) {}
 
 void Logger::write(LogLevel level, std::string_view message) const {
-  sink_(level, printable(message));
+  sink_(level, as_message(message));
 }
 
 int write_fully(int descriptor, std::string_view text) noexcept {

@@ -14,6 +14,7 @@
 
 #include "base/env.h"
 #include "base/error.h"
+#include "base/lines.h"
 
 namespace stepwell {
 namespace {
@@ -208,7 +209,7 @@ std::string join(const std::vector<std::string>& items, std::string_view separat
   std::string text;
   for (std::size_t i = 0; i < std::min(items.size(), limit); ++i) {
     if (i > 0) text += separator;
-    text += items[i];
+    text += separator.starts_with('\n') ? one_line(items[i]) : items[i];
   }
   if (items.size() > limit) text += fmt::format("{}and {} more", separator, items.size() - limit);
   return text;

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/error.h"
+#include "base/lines.h"
 
 namespace stepwell::c_api {
 namespace {
@@ -32,7 +33,7 @@ std::size_t size_of(const void* sized) { return *static_cast<const std::size_t*>
 stepwell_status remember_current_error() noexcept {
   try {
     const Error error = current_error();
-    last_failure.text = printable(error.what());
+    last_failure.text = as_message(error.what());
     last_failure.message = last_failure.text.c_str();
     last_failure.logged = error.logged();
     return static_cast<stepwell_status>(static_cast<int>(error.code()) + 1);

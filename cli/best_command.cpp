@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/json.h"
+#include "base/lines.h"
 #include "base/logger.h"
 #include "base/text.h"
 #include "base/words.h"
@@ -55,7 +56,7 @@ std::string trials_to_text(std::span<const Trial> trials, const Best& rule) {
                     trial.checkpoint ? std::to_string(trial.checkpoint->step) : "-",
                     std::string(state_name(trial.state)), trial.name, remarks_on(trial)});
   }
-  return table(rows) + printable("best: " + path_of(trials.front())) + "\n";
+  return table(rows) + one_line("best: " + path_of(trials.front())) + "\n";
 }
 
 RankOptions rank_options(const Arguments& arguments) {
@@ -95,7 +96,7 @@ int best(const Arguments& arguments) {
   }
   std::vector<std::string> items;
   for (const Trial& trial : chosen)
-    items.push_back(json ? trial_to_json(trial) : printable(path_of(trial)));
+    items.push_back(json ? trial_to_json(trial) : one_line(path_of(trial)));
   print_result(json && top ? fmt::format("[{}]\n", fmt::join(items, ","))
                            : fmt::format("{}\n", fmt::join(items, "\n")));
   return 0;

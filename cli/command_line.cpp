@@ -3,12 +3,15 @@
 
 #include <fmt/format.h>
 #include <stepwell/error.h>
+#include <unistd.h>
 
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 
+#include "base/lines.h"
+#include "base/logger.h"
 #include "cli/output.h"
 
 namespace stepwell::cli {
@@ -99,8 +102,8 @@ CLI::Option* declare(CLI::App& app, const Parameter& parameter, std::size_t inde
 // Nothing if the user asked for help.
 std::optional<Arguments> parse(const Command& command, std::vector<std::string> words) {
   const auto misuse = [&](const std::string& what) {
-    return Error(ErrorCode::kInvalid, fmt::format("{}\nUsage: {}\nSee `stepwell {} --help`.", what,
-                                                  usage(command), command.name));
+    return Error(ErrorCode::kInvalid, fmt::format("{}\nUsage: {}\nSee `stepwell {} --help`.",
+                                                  one_line(what), usage(command), command.name));
   };
   Arguments arguments;
   const auto dashes = std::ranges::find(words, "--");
@@ -146,7 +149,10 @@ std::optional<Arguments> parse(const Command& command, std::vector<std::string> 
 }  // namespace
 
 int run_command_line(const std::vector<Command>& commands, std::vector<std::string> words) {
-  if (words.empty()) throw Error(ErrorCode::kInvalid, "name a command\n\n" + overview(commands));
+  if (words.empty()) {
+    write_fully(STDERR_FILENO, "error: name a command\n\n" + overview(commands));
+    return exit_status(ErrorCode::kInvalid);
+  }
   if (words[0] == "help" && words.size() > 1) words = {words[1], "--help"};
   const std::string name = words[0];
   if (name == "--help" || name == "-h" || name == "help") {

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
+#include "base/lines.h"
 #include "base/words.h"
 #include "cli/commands.h"
 #include "cli/output.h"
@@ -50,13 +51,13 @@ std::string to_text(const CopyResult& result, bool salvage) {
   }
   for (const CopyResult::Left& it : result.left) {
     text += fmt::format("left {}{}: {}\n", it.id, it.cause == Cause::kDamaged ? " (damaged)" : "",
-                        it.message);
+                        one_line(it.message));
   }
   text += fmt::format("copied {} ({}) to {}", count_of(result.copied.size(), "checkpoint"),
-                      format_bytes(result.bytes), result.destination);
+                      format_bytes(result.bytes), one_line(result.destination));
   if (result.present > 0) text += fmt::format("; {} copied before", result.present);
   if (!result.left.empty()) text += fmt::format("; {} left", result.left.size());
-  return printable(text) + "\n";
+  return text + "\n";
 }
 
 int status_of(const CopyResult& result) {

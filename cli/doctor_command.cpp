@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
+#include "base/lines.h"
 #include "base/words.h"
 #include "cli/commands.h"
 #include "cli/output.h"
@@ -69,7 +70,7 @@ std::string describe_ranks(const std::vector<Diagnosis::Rank>& ranks) {
         fmt::format("({}): {} the storage; {}", rank.host,
                     rank.sees_storage ? "can see" : "not seen to reach", rank.processor);
     for (const auto& [name, value] : rank.versions) line += fmt::format("; {} {}", name, value);
-    lines.push_back(std::move(line));
+    lines.push_back(one_line(line));
   }
   std::string text;
   for (std::size_t first = 0, end = 0; first < lines.size(); first = end) {
@@ -85,18 +86,20 @@ std::string to_text(const Diagnosis& diagnosis) {
   std::vector<std::string> failed;
   std::size_t warnings = 0;
   for (const Diagnosis::Check& check : diagnosis.checks) {
-    text += fmt::format("{:<8} {:<17} {}\n", name_of(check.outcome), check.name, check.detail);
+    text += fmt::format("{:<8} {:<17} {}\n", name_of(check.outcome), check.name,
+                        one_line(check.detail));
     if (check.outcome == CheckOutcome::kFailed) failed.push_back(check.name);
     if (check.outcome == CheckOutcome::kWarning) ++warnings;
   }
-  const std::string place = diagnosis.location.empty() ? "the location" : diagnosis.location;
+  const std::string place =
+      diagnosis.location.empty() ? "the location" : one_line(diagnosis.location);
   if (diagnosis.failure) {
     text += fmt::format("\n{} is not safe for a run; failed: {}\n", place, fmt::join(failed, ", "));
   } else {
     text += fmt::format("\n{} is safe for a run{}\n", place,
                         warnings > 0 ? ", with " + count_of(warnings, "warning") : "");
   }
-  return printable(text);
+  return text;
 }
 
 std::vector<int> signals_to_clean_up_after() {

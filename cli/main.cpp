@@ -1,10 +1,10 @@
 #include <fcntl.h>
-#include <stepwell/text.h>
 #include <unistd.h>
 
 #include <csignal>
 
 #include "base/error.h"
+#include "base/lines.h"
 #include "base/logger.h"
 #include "cli/command_line.h"
 #include "cli/output.h"
@@ -39,7 +39,7 @@ int main(int argc, char** argv) {
     return 128 + SIGPIPE;
   } catch (...) {
     const stepwell::Error error = stepwell::current_error();
-    const std::string line = "error: " + stepwell::printable(error.what()) + "\n";
+    const std::string line = "error: " + stepwell::as_message(error.what()) + "\n";
     if (!error.logged()) stepwell::write_fully(STDERR_FILENO, line);
     return stepwell::exit_status(error.code());
   }

@@ -1,5 +1,6 @@
 #include <fmt/ranges.h>
 
+#include "base/lines.h"
 #include "base/words.h"
 #include "cli/commands.h"
 #include "cli/output.h"
@@ -26,7 +27,7 @@ int list_planned_trials(const Arguments& arguments) {
   for (const sweep::TrialOrder& trial : planned(arguments).trials) {
     const std::string detail =
         trial.built_in ? trial.refusal : fmt::to_string(fmt::join(trial.words, " "));
-    print_result(printable(trial.name + (detail.empty() ? "" : "  " + detail)) + "\n");
+    print_result(one_line(trial.name + (detail.empty() ? "" : "  " + detail)) + "\n");
   }
   return 0;
 }

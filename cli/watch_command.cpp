@@ -6,6 +6,7 @@
 #include <csignal>
 #include <utility>
 
+#include "base/lines.h"
 #include "base/logger.h"
 #include "base/words.h"
 #include "cli/commands.h"
@@ -74,7 +75,7 @@ class Watch {
     const bool json = arguments_.has("--json");
     if (arguments_.command.empty()) {
       print_result(json ? cli::to_json(info)
-                        : printable(fmt::format("step {}: {}\n", info.step, info.path)));
+                        : fmt::format("step {}: {}\n", info.step, one_line(info.path)));
       checkpoint.report({});
       return;
     }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <stepwell/reader.h>
 
+#include "base/lines.h"
 #include "cli/inspect/render.h"
 #include "cli/inspect/status_screen.h"
 #include "cli/output.h"
@@ -19,7 +20,7 @@ int ls(const Arguments& arguments) {
   RunReader reader(arguments.text("RUN"));
   const std::vector<CheckpointInfo> checkpoints = reader.list(arguments.has("--all"));
   if (checkpoints.empty() && !arguments.has("--json")) {
-    print_result(printable(reader.status().explanation) + "\n");
+    print_result(one_line(reader.status().explanation) + "\n");
   } else {
     print(arguments, checkpoints);
   }
@@ -60,7 +61,7 @@ int export_model(const Arguments& arguments) {
   print_result(
       arguments.has("--json")
           ? export_to_json(info, std::filesystem::absolute(folder).lexically_normal())
-          : printable(fmt::format("exported step {} ({}) to {}\n", info.step, info.id, folder)));
+          : fmt::format("exported step {} ({}) to {}\n", info.step, info.id, one_line(folder)));
   return 0;
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/env.h"
 #include "base/json.h"
+#include "base/lines.h"
 #include "base/words.h"
 #include "tools/report/figures.h"
 
@@ -133,7 +134,7 @@ std::string table(const std::vector<Row>& rows) {
   for (const Row& row : rows) {
     std::string line;
     for (std::size_t i = 0; i < row.size(); ++i) line += fmt::format("{:<{}}  ", row[i], widths[i]);
-    text += printable(trimmed(line)) + "\n";
+    text += one_line(trimmed(line)) + "\n";
   }
   return text;
 }
@@ -170,7 +171,7 @@ std::string export_to_json(const CheckpointInfo& checkpoint, const std::string& 
 }
 
 std::string to_text(const RunStatus& status) {
-  const std::string explanation = printable(status.explanation) + "\n";
+  const std::string explanation = one_line(status.explanation) + "\n";
   std::vector<Row> rows{{"state:", std::string(report::name_of(status.state))}};
   if (!status.owner.empty()) rows.push_back({"owner:", status.owner});
   for (Row& row : progress_rows(status)) rows.push_back(std::move(row));
@@ -223,16 +224,16 @@ std::string to_json(const RunStatus& status) {
 std::string to_text(const Verification& verification) {
   std::string text;
   for (const Verification::Problem& problem : verification.problems) {
-    text +=
-        fmt::format("damaged: {}: {}\n",
-                    problem.checkpoint.empty() ? "the log" : problem.checkpoint, problem.message);
+    text += fmt::format("damaged: {}: {}\n",
+                        problem.checkpoint.empty() ? "the log" : problem.checkpoint,
+                        one_line(problem.message));
   }
   const std::size_t problems = verification.problems.size();
   text += fmt::format("checked the log and {} ({}): {}\n",
                       count_of(verification.checkpoints, "checkpoint"),
                       format_bytes(verification.bytes),
                       problems == 0 ? "all whole" : count_of(problems, "problem"));
-  return printable(text);
+  return text;
 }
 
 std::string to_json(const Verification& verification) {
@@ -249,13 +250,13 @@ std::string to_text(const Collection& collection, bool dry_run) {
   if (collection.retired.empty() && collection.deleted.empty()) return "nothing to collect\n";
   std::string text;
   for (const std::string& id : collection.retired) {
-    text += fmt::format("{} {}\n", dry_run ? "would retire" : "retired", id);
+    text += fmt::format("{} {}\n", dry_run ? "would retire" : "retired", one_line(id));
   }
   for (const std::string& id : collection.deleted) {
-    text += fmt::format("{} {}\n", dry_run ? "would delete" : "deleted", id);
+    text += fmt::format("{} {}\n", dry_run ? "would delete" : "deleted", one_line(id));
   }
-  return printable(text) + fmt::format("{} {}\n", dry_run ? "would free" : "freed",
-                                       format_bytes(collection.bytes_freed));
+  return text + fmt::format("{} {}\n", dry_run ? "would free" : "freed",
+                            format_bytes(collection.bytes_freed));
 }
 
 std::string to_json(const Collection& collection, bool dry_run) {

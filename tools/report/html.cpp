@@ -2,6 +2,8 @@
 
 #include <stepwell/text.h>
 
+#include "base/lines.h"
+
 namespace stepwell::report {
 namespace {
 
@@ -62,7 +64,7 @@ td i{color:var(--c);font-style:normal}
 
 std::string Html::piece(std::string_view text) {
   std::string escaped;
-  for (const char c : printable(text)) {
+  for (const char c : one_line(text)) {
     if (std::string_view("&<>\"'").find(c) == std::string_view::npos) {
       escaped += c;
     } else {
