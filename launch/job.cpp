@@ -9,6 +9,8 @@ using namespace std::chrono_literals;
 
 // For a failed job to end by itself, and print its last words.
 constexpr Duration kFailurePatience = 1s;
+// A program that outlives a run's failure for so long has caught it.
+constexpr Duration kCaughtAfter = 10s;
 // Open MPI 4.1 now and then deadlocks once it has ended the ranks of a job that it aborts.
 constexpr Duration kAbortPatience = 10s;
 // For the launcher to end the ranks on other hosts, which only it can reach.
@@ -24,6 +26,13 @@ std::string random_token() {
 Variables with_token(Variables variables, const std::string& token) {
   variables["STEPWELL_LAUNCH_TOKEN"] = token;
   return variables;
+}
+
+// How long `condition` has held without a break; zero if it does not.
+Duration held_for(bool condition, std::optional<SteadyClock::time_point>& since) {
+  const SteadyClock::time_point now = SteadyClock::now();
+  since = condition ? std::optional(since.value_or(now)) : std::nullopt;
+  return now - since.value_or(now);
 }
 
 }  // namespace
@@ -46,6 +55,8 @@ Ending Job::run() {
     stop_.wait(0s);
     launcher_.child().reap_orphans();
     if (killing_) continue;
+    if (held_for(report_.may_be_caught(), catchable_since_) > kCaughtAfter)
+      report_.forget_caught_failure();
     must_be_killed() ? kill() : pass_stop_on();
   }
   stop_.wait(0s);
@@ -60,7 +71,10 @@ void Job::relay(int stream, std::string_view bytes) {
   console_.pass_on(stream, output.text);
   // The deaths that we cause are no one's fault.
   if (killing_) return;
-  for (const std::string& event : output.events) report_.read_event(event);
+  for (const std::string& event : output.events) {
+    report_.read_event(event);
+    if (!report_.may_be_caught()) catchable_since_.reset();
+  }
   if (!errors) return;
   for (const std::string& line : output.lines) report_.read_line(line);
 }
@@ -73,24 +87,22 @@ void Job::pass_stop_on() {
                         stop_.interrupted() ? "; press Ctrl-C again to stop at once" : "");
   }
   const bool mute = !report_.any_rank_ready() && SteadyClock::now() - began_ > kEventPatience;
-  const bool due = report_.all_ranks_ready() ? !std::exchange(signalled_, true)
+  // A run that is in its last save takes no notice, so each later one is asked again.
+  const int run = std::max(report_.runs_started(), 1);
+  const bool due = report_.all_ranks_ready() ? std::exchange(signalled_run_, run) != run
                                              : mute && !std::exchange(signalled_blindly_, true);
   if (due) launcher_.child().signal(plan_.rank_signal());
 }
 
 bool Job::must_be_killed() {
-  const auto now = SteadyClock::now();
   if (stop_.urgent()) return true;
-  if (!stopping_since_ && (stop_.requested() || report_.stopped())) stopping_since_ = now;
-  if (stopping_since_ && now - *stopping_since_ > plan_.stop_timeout) {
+  if (held_for(stop_.requested() || report_.stopped(), stopping_since_) > plan_.stop_timeout) {
     console_.log().error("the job has not stopped within {} (--stop-timeout), so it is killed",
                          format_duration(plan_.stop_timeout));
     return true;
   }
-  if (!aborting_since_ && report_.aborting()) aborting_since_ = now;
-  if (aborting_since_ && now - *aborting_since_ > kAbortPatience) return true;
-  if (!failed_since_ && report_.failed()) failed_since_ = now;
-  return failed_since_ && now - *failed_since_ > kFailurePatience;
+  return held_for(report_.aborting(), aborting_since_) > kAbortPatience ||
+         held_for(report_.failed(), failed_since_) > kFailurePatience;
 }
 
 void Job::kill() {

@@ -36,12 +36,13 @@ class Job {
   std::array<EventFilter, 2> filters_;  // of standard output and standard error
   JobReport report_;
   SteadyClock::time_point began_ = SteadyClock::now();
+  std::optional<SteadyClock::time_point> catchable_since_;
   std::optional<SteadyClock::time_point> failed_since_;
   std::optional<SteadyClock::time_point> aborting_since_;
   std::optional<SteadyClock::time_point> stopping_since_;
   bool announced_stop_ = false;
   bool signalled_blindly_ = false;
-  bool signalled_ = false;
+  int signalled_run_ = 0;
   bool killing_ = false;
 };
 

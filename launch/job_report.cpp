@@ -46,27 +46,55 @@ void JobReport::read_event(std::string_view json) {
       const int rank = event.at("rank");
       if (rank >= 0 && rank < placement_.ranks) hosts_[rank] = event.value("host", "");
     } else if (kind == "started") {
-      if (!started_step_) started_step_ = event.at("step").get<std::int64_t>();
-      stopped_ = false;
+      const std::int64_t step = event.at("step");
+      if (!published_step_) std::tie(run_, started_step_) = std::pair(event.value("run", ""), step);
+      ++runs_started_;
+      stopped_ = exiting_ = false;
+      forget_caught_failure();
     } else if (kind == "published") {
       published_step_ = event.at("step").get<std::int64_t>();
+      const std::string run = event.value("run", "");
+      if (std::exchange(run_, run) != run) started_step_.reset();
     } else if (kind == "finished") {
       stopped_ = event.at("outcome") == "stopped";
+      outlives_stop_ = event.value("may_go_on", false);
+      own_stop_ = std::exchange(stop_asked_, false);
+      end_run();
+    } else if (kind == "stop_asked") {
+      stop_asked_ = true;
     } else if (kind == "failed") {
-      Fault fault{event.value("ranks", std::vector<int>()),
-                  event.value("hosts", std::vector<std::string>()), event.value("message", ""),
-                  std::clamp(event.value("status", 1), 1, 255)};
-      if (!failure_ || (!failure_->names_someone() && fault.names_someone())) {
-        failure_ = std::move(fault);
-      }
+      read_failure({event.value("ranks", std::vector<int>()),
+                    event.value("hosts", std::vector<std::string>()), event.value("message", ""),
+                    std::clamp(event.value("status", 1), 1, 255), event.value("may_go_on", false)});
+    } else if (kind == "exiting") {
+      exiting_ = true;
+      uncaught_ = uncaught_ || (failure_ && event.value("uncaught", false));
     }
   } catch (const nlohmann::json::exception&) {
     return;  // Cut short or mixed with other output; the exit status still tells.
   }
 }
 
+void JobReport::read_failure(Fault fault) {
+  forget_caught_failure();
+  if (!failure_ || (!failure_->names_someone() && fault.names_someone()))
+    failure_ = std::move(fault);
+  stopped_ = false;
+  end_run();
+}
+
+// A run can also fail before it has started.
+void JobReport::end_run() { runs_ended_ = std::min(runs_ended_ + 1, runs_started_); }
+
+void JobReport::forget_caught_failure() {
+  if (may_be_caught()) failure_.reset();
+}
+
+// Only words at the start of a line count, since the ranks' lines can quote anything.
 void JobReport::read_line(std::string_view line) {
-  if (line.ends_with("Per user-direction, the job has been aborted.")) aborting_ = true;
+  if (line.starts_with("a non-zero exit code") && line.ends_with("the job has been aborted."))
+    aborting_ = true;
+  if (line == "srun: forcing job termination") srun_terminated_ = true;
   // Only the first report counts: later ones are of ranks that the launcher itself has ended.
   if (lost_ || exited_) return;
   if (line.starts_with("srun: ")) {
@@ -80,8 +108,8 @@ void JobReport::read_mpirun_line(std::string_view line) {
   if (!line.starts_with("mpirun") && !line.starts_with("prterun")) {
     if (line.starts_with("Remote daemon:")) {
       lost_ = {.hosts = {word_after(line, " on node ")}, .what = "was lost"};
-    } else if (contains(line, "RTE was unable to reliably start") ||
-               contains(line, "RTE daemon has unexpectedly failed")) {
+    } else if (line.find("RTE was unable to reliably start") <= 2 ||
+               line.find("RTE daemon has unexpectedly failed") <= 5) {
       lost_ = {.what = "mpirun lost its connection to a host"};
     } else if (line.starts_with("Process name:") && line.ends_with(']')) {
       // "[[1234,1],2]", or in Open MPI 5 "[prterun-host-1234@1,2]".
@@ -158,14 +186,17 @@ std::string JobReport::placed_name(const std::string& host) const {
 }
 
 Ending JobReport::ending(std::optional<int> launcher_status) const {
-  Ending ending{launcher_status.value_or(1), any_rank_ready(), started_step_, published_step_};
+  Ending ending{
+      launcher_status.value_or(1), any_rank_ready(), started_step_, published_step_, {}, run_};
   // srun exits with the highest status, which is that of the ranks it killed.
   if (exited_ && exited_->status && ending.status != 0) ending.status = *exited_->status;
   // The launcher's status is then a number of its own, which must not be read as one of ours.
   if (lost_ && ending.status != 0 && ending.status < 128) ending.status = 1;
-  if (failure_) ending.status = *failure_->status;
+  const bool caught = may_be_caught() && (ending.status == 0 || ending.status == kExitStopped);
+  if (failure_ && !caught) ending.status = *failure_->status;
   if (refused_ && ending.status != 0) ending.status = exit_status(ErrorCode::kInvalid);
-  if (stopped_) ending.status = kExitStopped;
+  // A program may stop a run early, and then end well.
+  if (stopped_ && !(own_stop_ && ending.status == 0)) ending.status = kExitStopped;
 
   const std::optional<Fault>& fault = best_account();
   if (!fault) return ending;
@@ -184,6 +215,9 @@ Ending JobReport::ending(std::optional<int> launcher_status) const {
 }
 
 std::string JobReport::cause() const {
+  if (srun_terminated_)
+    return "srun was sent TERM, and killed the ranks before they could save; stop a job with "
+           "`scancel --batch --signal=TERM`";
   const std::optional<Fault>& fault = best_account();
   if (!fault) return {};
   if (&fault == &failure_ || !fault->names_someone()) return fault->what;

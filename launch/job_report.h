@@ -22,11 +22,21 @@ class JobReport {
 
   [[nodiscard]] bool any_rank_ready() const { return !hosts_.empty() || started(); }
   [[nodiscard]] bool all_ranks_ready() const;  // to catch stop signals
-  [[nodiscard]] bool started() const { return started_step_.has_value(); }
-  [[nodiscard]] bool stopped() const { return stopped_; }
+  [[nodiscard]] int runs_started() const { return runs_started_; }
+  [[nodiscard]] bool started() const { return runs_started_ > 0; }
+  [[nodiscard]] bool training() const { return runs_started_ > runs_ended_; }
+
+  // The last run has stopped, and the program has nothing more to do.
+  [[nodiscard]] bool stopped() const { return stopped_ && (!outlives_stop_ || exiting_); }
 
   // A rank or the launcher has said that the job cannot go on.
-  [[nodiscard]] bool failed() const { return failure_ || lost_; }
+  [[nodiscard]] bool failed() const { return lost_ || (failure_ && !may_be_caught()); }
+
+  // A run has failed, but the program may catch that and go on.
+  [[nodiscard]] bool may_be_caught() const { return failure_ && failure_->catchable && !uncaught_; }
+
+  // The program has gone on, so such a failure says nothing about how the job ends.
+  void forget_caught_failure();
 
   // mpirun has already told all hosts to kill their ranks.
   [[nodiscard]] bool aborting() const { return aborting_; }
@@ -43,10 +53,13 @@ class JobReport {
     std::vector<std::string> hosts{};
     std::string what{};
     std::optional<int> status{};
+    bool catchable = false;
 
     [[nodiscard]] bool names_someone() const { return !ranks.empty() || !hosts.empty(); }
   };
 
+  void read_failure(Fault fault);
+  void end_run();
   void read_mpirun_line(std::string_view line);
   void read_srun_line(std::string_view line);
   [[nodiscard]] const std::optional<Fault>& best_account() const;
@@ -55,9 +68,18 @@ class JobReport {
 
   Placement placement_;
   std::map<int, std::string> hosts_;  // by rank, as each calls its own
+  std::string run_;  // whose steps these are: the last to publish, or else to start
   std::optional<std::int64_t> started_step_;
   std::optional<std::int64_t> published_step_;
+  int runs_started_ = 0;
+  int runs_ended_ = 0;
   bool stopped_ = false;
+  bool outlives_stop_ = false;
+  bool stop_asked_ = false;  // by the program, of the run under way
+  bool own_stop_ = false;    // of the last run that ended
+  bool srun_terminated_ = false;
+  bool exiting_ = false;   // a rank's main thread has ended, and its process hangs
+  bool uncaught_ = false;  // it ended by an exception
   bool aborting_ = false;
   bool refused_ = false;          // the launcher could not use its command line
   std::optional<Fault> failure_;  // as a rank reported it

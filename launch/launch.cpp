@@ -94,8 +94,9 @@ class Launch {
 
     if (stop_.urgent()) {
       console_.log().warn("stopped at once; work since the last checkpoint is lost");
-    } else if (stop_.requested() && ending.status > 128 && !report.started()) {
-      console_.log().info("the stop signal ended the job, which had not reported any training");
+    } else if (stop_.requested() && ending.status > 128 && !report.training()) {
+      console_.log().info("the stop signal ended the job, which had {}",
+                          report.started() ? "no run under way" : "not reported any training");
       ending.status = kExitStopped;
     } else if (ending.status != 0 && ending.status != kExitStopped) {
       const std::string cause = report.cause();

@@ -96,9 +96,10 @@ Invocation mpirun(const Launcher& launcher, const Placement& placement, const Va
   return invocation;
 }
 
-Invocation srun(const Placement& placement) {
-  Invocation invocation{{"srun", "--mpi=pmix", "--kill-on-bad-exit=1", "--export=ALL",
-                         fmt::format("--ntasks={}", placement.ranks)}};
+Invocation srun(const Launcher& launcher, const Placement& placement) {
+  Invocation invocation{{"srun", "--mpi=pmix", "--kill-on-bad-exit=1", "--export=ALL"}};
+  if (launcher.spans_components) return invocation;
+  invocation.words.push_back(fmt::format("--ntasks={}", placement.ranks));
   if (!placement.left_out.empty()) {
     append(invocation.words, {fmt::format("--nodes={}", placement.hosts.size()),
                               fmt::format("--exclude={}", fmt::join(placement.left_out, ","))});
@@ -114,7 +115,7 @@ Invocation srun(const Placement& placement) {
 
 Invocation Launcher::job(const Placement& placement, const Variables& exported) const {
   Invocation invocation =
-      kind == Kind::kSrun ? srun(placement) : mpirun(*this, placement, exported);
+      kind == Kind::kSrun ? srun(*this, placement) : mpirun(*this, placement, exported);
   invocation.environment.insert(exported.begin(), exported.end());
   append(invocation.words, options);
   append(invocation.words, shielded(command));
@@ -143,6 +144,13 @@ Invocation Launcher::probe(const std::string& host) const {
 
 bool Launcher::has_option(std::string_view name) const {
   return std::ranges::any_of(options, [&](const auto& word) { return option_name(word) == name; });
+}
+
+std::string Launcher::value_of(std::string_view name) const {
+  const auto word = std::ranges::find(options, name, option_name);
+  if (word == options.end()) return {};
+  if (const std::size_t at = word->find('='); at != std::string::npos) return word->substr(at + 1);
+  return word + 1 == options.end() ? "" : word[1];
 }
 
 }  // namespace stepwell::launch

@@ -19,7 +19,8 @@ struct Launcher {
   std::vector<std::string> options{};  // the user's own
   std::vector<std::string> command{};
   bool as_root = false;
-  int cores = 1;  // that this process may use
+  int cores = 1;                  // that this process may use
+  bool spans_components = false;  // of a heterogeneous Slurm job
 
   // `exported` reaches every rank.
   [[nodiscard]] Invocation job(const Placement& placement, const Variables& exported) const;
@@ -29,6 +30,7 @@ struct Launcher {
 
   // With any number of dashes, and with or without `=value`.
   [[nodiscard]] bool has_option(std::string_view name) const;
+  [[nodiscard]] std::string value_of(std::string_view name) const;  // empty if not given
 };
 
 }  // namespace stepwell::launch

@@ -3,7 +3,9 @@
 #include <stepwell/error.h>
 
 #include <algorithm>
+#include <set>
 
+#include "base/logger.h"
 #include "base/machine.h"
 #include "base/words.h"
 #include "launch/supervisor.h"
@@ -38,21 +40,67 @@ void require_pmix() {
 }
 
 // The allocation's nodes. They share the ranks evenly if there are more than Slurm has planned for.
-std::vector<Host> slurm_hosts(std::optional<int> ranks) {
+std::vector<Host> slurm_hosts(std::optional<int> ranks, const std::string& component) {
+  const auto variable = [&](const char* name) {
+    return environment_variable((name + component).c_str()).value_or("");
+  };
   const std::string names = capture_output(
-      {"scontrol", "show", "hostnames", environment_variable("SLURM_JOB_NODELIST").value_or("")},
-      kSlurmPatience);
+      {"scontrol", "show", "hostnames", variable("SLURM_JOB_NODELIST")}, kSlurmPatience);
   std::vector<Host> hosts;
   for (const std::string_view name : split(names, "\n")) {
     // Slurm's own warnings, which have spaces, come mixed in.
     if (name.find(' ') == std::string_view::npos) hosts.push_back({std::string(name)});
   }
-  const std::vector<int> counts =
-      parse_slurm_counts(environment_variable("SLURM_TASKS_PER_NODE").value_or(""));
+  const std::vector<int> counts = parse_slurm_counts(variable("SLURM_TASKS_PER_NODE"));
   if (counts.size() != hosts.size()) return hosts;
   std::vector<Host> planned = hosts;
   for (std::size_t i = 0; i < hosts.size(); ++i) planned[i].slots = counts[i];
   return ranks.value_or(0) > total_slots(planned) ? hosts : planned;
+}
+
+// The components of a heterogeneous job that `--het-group=0,2-3` names, as their variables end.
+std::vector<std::string> named_components(const std::string& list) {
+  const int count = whole_number(environment_variable("SLURM_HET_SIZE").value_or("")).value_or(0);
+  std::set<int> numbers;
+  for (const std::string_view range : split(list, "[,]")) {
+    const int first = whole_number(range.substr(0, range.find('-'))).value_or(-1);
+    const int last = whole_number(range.substr(range.find('-') + 1)).value_or(-1);
+    if (first < 0 || last < first || last >= count) {
+      throw models::invalid("--het-group names '{}', but this Slurm job has {}", range,
+                            count_of(count, "heterogeneous component"));
+    }
+    for (int number = first; number <= last; ++number) numbers.insert(number);
+  }
+  std::vector<std::string> endings;
+  endings.reserve(numbers.size());
+  for (const int number : numbers) endings.push_back(fmt::format("_HET_GROUP_{}", number));
+  return endings;
+}
+
+// srun's options hold for each component, so several take as many ranks as Slurm has planned.
+std::vector<Host> hosts_of_components(Launcher& launcher, const LaunchRequest& request) {
+  const std::vector<std::string> components = named_components(launcher.value_of("het-group"));
+  const int count = whole_number(environment_variable("SLURM_HET_SIZE").value_or("")).value_or(0);
+  if (components.empty() && count > 1) {
+    Logger().warn(
+        "the job gets only the first of this Slurm job's {} components; add --het-group=0-{} for "
+        "all, or --het-group=0",
+        count, count - 1);
+  }
+  if (components.size() < 2)
+    return slurm_hosts(request.ranks, components.empty() ? "" : components[0]);
+  std::vector<Host> hosts;
+  for (const std::string& component : components) {
+    std::ranges::move(slurm_hosts({}, component), std::back_inserter(hosts));
+  }
+  if (request.may_shrink || request.ranks.value_or(total_slots(hosts)) != total_slots(hosts)) {
+    throw models::invalid(
+        "several components get the {} tasks that Slurm has planned for them; leave out -n and "
+        "--min-ranks",
+        total_slots(hosts));
+  }
+  launcher.spans_components = true;
+  return hosts;
 }
 
 int default_ranks(const std::vector<Host>& hosts) {
@@ -82,7 +130,7 @@ LaunchPlan make_plan(LaunchRequest request) {
   // mpirun finds the allocation's nodes by itself, but must be given them to leave one out.
   plan.hosts_are_slurms = by_srun || (hosts.empty() && request.may_shrink &&
                                       environment_variable("SLURM_JOB_ID").has_value());
-  if (plan.hosts_are_slurms) hosts = slurm_hosts(request.ranks);
+  if (plan.hosts_are_slurms) hosts = hosts_of_components(plan.launcher, request);
   const int ranks = request.ranks ? *request.ranks : default_ranks(hosts);
   plan.restarts = {.ranks = ranks, .min_ranks = ranks, .hosts = std::move(hosts)};
   return plan;

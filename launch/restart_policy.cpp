@@ -98,10 +98,12 @@ void RestartPolicy::blame(const std::string& host, Duration now) {
 
 // A start from a later step counts too: the news of a checkpoint can be lost with its job.
 bool RestartPolicy::note_progress(const Ending& ending) {
-  if (!newest_step_) newest_step_ = ending.started_step;
+  std::optional<std::int64_t>& newest = newest_steps_[ending.run];
+  if (!newest) newest = ending.started_step;
   const std::optional<std::int64_t> reached = std::max(ending.started_step, ending.published_step);
-  if (reached <= newest_step_) return false;
-  newest_step_ = reached;
+  saw_checkpoint_ = saw_checkpoint_ || reached > 0;
+  if (reached <= newest) return false;
+  newest = reached;
   return true;
 }
 

@@ -3,6 +3,7 @@
 #include <stepwell/text.h>
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -26,6 +27,7 @@ struct Ending {
   std::optional<std::int64_t> started_step{};    // where it began or resumed
   std::optional<std::int64_t> published_step{};  // its newest checkpoint
   std::vector<std::string> blamed{};             // hosts, by the policy's names
+  std::string run{};                             // whose steps those are, in a job with several
 };
 
 // Decides whether, when and where a job runs again. It has no clock and does no I/O.
@@ -54,7 +56,7 @@ class RestartPolicy {
 
   [[nodiscard]] Placement placement() const;
   [[nodiscard]] int restarts() const { return restarts_; }
-  [[nodiscard]] bool saw_checkpoint() const { return newest_step_ > 0; }
+  [[nodiscard]] bool saw_checkpoint() const { return saw_checkpoint_; }
 
   // Leaves the host out if enough ranks remain, ahead of any that was marked earlier: that one may
   // be back by now.
@@ -84,7 +86,8 @@ class RestartPolicy {
   int marks_ = 0;
   int restarts_ = 0;
   int fruitless_ = 0;  // restarts since the last progress
-  std::optional<std::int64_t> newest_step_;
+  std::map<std::string, std::optional<std::int64_t>> newest_steps_;  // by run
+  bool saw_checkpoint_ = false;
   bool reported_ = false;
 };
 

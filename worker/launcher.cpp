@@ -1,10 +1,15 @@
 #include "worker/launcher.h"
 
+#include <linux/magic.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
+#include <filesystem>
+#include <fstream>
 
+#include "base/hash.h"
 #include "base/json.h"
 #include "base/machine.h"
 #include "base/text.h"
@@ -16,9 +21,23 @@ std::int64_t number_in(const char* variable) {
   return parse_integer(environment_variable(variable).value_or("")).value_or(0);
 }
 
+// torchrun counts restarts on each node alone, and not those for a change of nodes. But an agent
+// has one folder for all its workers, FOLDER/attempt_N/LOCAL_RANK/error.json, for as long as it
+// lives.
+std::optional<std::filesystem::path> note_in_agents_folder(const std::string& run_url) {
+  const std::filesystem::path file = environment_variable("TORCHELASTIC_ERROR_FILE").value_or("");
+  const std::filesystem::path attempt = file.parent_path().parent_path();
+  if (!attempt.filename().string().starts_with("attempt_")) return std::nullopt;
+  return attempt.parent_path() / fmt::format("stepwell-{}-{}",
+                                             file.parent_path().filename().string(),
+                                             hash_text(run_url).hex());
+}
+
 }  // namespace
 
-LaunchEvents::LaunchEvents() : token_(environment_variable("STEPWELL_LAUNCH_TOKEN")) {}
+LaunchEvents::LaunchEvents(const RunOptions& options)
+    : token_(environment_variable("STEPWELL_LAUNCH_TOKEN")),
+      run_(hash_text(options.location).hex()) {}
 
 void LaunchEvents::write(const std::string& json) const {
   if (token_) std::fputs(fmt::format("@stepwell {} {}\n", *token_, json).c_str(), stderr);
@@ -29,15 +48,19 @@ void LaunchEvents::rank_ready(int rank) const {
 }
 
 void LaunchEvents::started(std::int64_t step) const {
-  write(dump_json({{"event", "started"}, {"step", step}}));
+  write(dump_json({{"event", "started"}, {"run", run_}, {"step", step}}));
 }
 
 void LaunchEvents::published(std::int64_t step) const {
-  write(dump_json({{"event", "published"}, {"step", step}}));
+  write(dump_json({{"event", "published"}, {"run", run_}, {"step", step}}));
 }
+
+void LaunchEvents::stop_asked() const { write(dump_json({{"event", "stop_asked"}})); }
 
 void LaunchEvents::failed(const Problem& problem, const std::vector<std::string>& hosts) const {
   write(dump_json({{"event", "failed"},
+                   // No other run can start on a group that has lost a rank.
+                   {"may_go_on", problem.code != ErrorCode::kRankFailed},
                    {"status", exit_status(problem.code)},
                    {"ranks", problem.culprits},
                    {"hosts", hosts},
@@ -46,6 +69,7 @@ void LaunchEvents::failed(const Problem& problem, const std::vector<std::string>
 
 void LaunchEvents::finished(Outcome outcome) const {
   write(dump_json({{"event", "finished"},
+                   {"may_go_on", true},
                    {"outcome", outcome == Outcome::kStopped ? "stopped" : "completed"}}));
 }
 
@@ -77,10 +101,29 @@ std::optional<Duration> time_limit(const RunOptions& options, const Env& env) {
   return std::min(limit.value_or(Duration::max()), left - std::min(kSlurmMargin, left / 4));
 }
 
-bool is_automatic_restart() {
-  return number_in("STEPWELL_RESTART_COUNT") > 0 || number_in("SLURM_RESTART_COUNT") > 0;
+Restart restart_of(const std::string& run_url) {
+  if (number_in("STEPWELL_EXPECT_RUN") > 0) return Restart::kRestartedAfterRun;
+  const bool by_torchrun = number_in("TORCHELASTIC_RESTART_COUNT") > 0;
+  if (const auto note = note_in_agents_folder(run_url)) {
+    pid_t worker = 0;
+    if (std::ifstream(*note) >> worker && worker != getpid()) return Restart::kRestartedAfterRun;
+  } else if (by_torchrun) {
+    return Restart::kRestartedAfterRun;
+  }
+  const bool counted = by_torchrun || number_in("STEPWELL_RESTART_COUNT") > 0 ||
+                       number_in("SLURM_RESTART_COUNT") > 0;
+  return counted ? Restart::kRestarted : Restart::kNone;
 }
 
-bool launcher_saw_checkpoint() { return number_in("STEPWELL_EXPECT_RUN") > 0; }
+void note_run_for_restarts(const std::string& run_url) {
+  if (const auto note = note_in_agents_folder(run_url)) std::ofstream(*note) << getpid();
+}
+
+bool in_kubernetes() { return environment_variable("KUBERNETES_SERVICE_HOST").has_value(); }
+
+bool is_container_storage(const std::string& path) {
+  struct statfs system{};
+  return statfs(path.c_str(), &system) == 0 && system.f_type == OVERLAYFS_SUPER_MAGIC;
+}
 
 }  // namespace stepwell

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "worker/check_options.h"
 #include "worker/generation.h"
+#include "worker/launcher.h"
 
 namespace stepwell {
 namespace {
@@ -251,6 +252,7 @@ void Run::long_work(const std::string& what, Duration limit, const std::function
 }
 
 void Run::request_stop() {
+  LaunchEvents(impl_->generation->link().options()).stop_asked();
   impl_->generation->link().send()(to_master::StopRequest{"asked for a stop"});
 }
 

@@ -105,6 +105,28 @@ TEST(JobReport, DoesNotTakeMpirunsOwnStatusForTheJobs) {
   EXPECT_EQ(report.cause(), "mpirun lost its connection to a host");
 }
 
+TEST(JobReport, AFailureThatWasCaughtSaysNothingOfALaterOne) {
+  JobReport report = three_hosts();
+  report.read_event(R"({"event":"failed","status":5,"message":"owned","may_go_on":true})");
+  EXPECT_FALSE(report.failed());
+  EXPECT_EQ(report.ending(0).status, 0);
+  EXPECT_EQ(report.ending(1).status, 5);
+  report.read_event(R"({"event":"started","step":0})");
+  report.read_line("srun: error: c: task 3: Killed");
+  EXPECT_EQ(report.ending(137).status, 137);
+  EXPECT_EQ(report.cause(), "rank 3 (c) ended (Killed)");
+}
+
+TEST(JobReport, DoesNotTakeQuotedWordsForTheLaunchers) {
+  JobReport report = three_hosts();
+  report.read_line("  | ORTE was unable to reliably start one or more daemons.");
+  report.read_line("warning: An ORTE daemon has unexpectedly failed after launch and before");
+  report.read_line("  | a non-zero exit code. Per user-direction, the job has been aborted.");
+  EXPECT_FALSE(report.failed() || report.aborting());
+  report.read_line("An ORTE daemon has unexpectedly failed after launch and before");
+  EXPECT_TRUE(report.failed());
+}
+
 TEST(JobReport, IgnoresEventsThatItCannotRead) {
   JobReport report = three_hosts();
   for (const char* json : {"", "{", "[]", R"({"event":7})", R"({"event":"new"})",

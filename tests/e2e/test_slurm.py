@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -136,3 +137,52 @@ def test_mpirun_inside_an_allocation_and_the_built_in_evaluator(slurm, stepwell,
     evaluator.wait_for_state("COMPLETED")
     scored = [(item["ranks"], "accuracy" in item["metrics"]) for item in stepwell.ls(location)]
     assert scored == [(2, True)] * 4
+
+
+def test_a_lone_task_needs_no_mpi_where_pmix_is_the_default(slurm, config, tmp_path):
+    without_modules = shutil.copy(PROGRAM, tmp_path)
+    srun = ["srun", "--mpi=pmix", "-N"]
+    slurm.cluster.run(*srun, 1, without_modules, "train", config)
+    assert (
+        "MPI" in slurm.cluster.run(*srun, 2, without_modules, "train", config, expect=None).stderr
+    )
+
+
+@pytest.mark.parametrize("options", [[], ["--batch", "--signal=TERM"], ["--full", "--signal=TERM"]])
+def test_scancel_leaves_time_to_save(slurm, stepwell, config, location, options):
+    job = slurm.submit("--nodes=2", TRAIN, PROGRAM, "train", config, *ENDLESS)
+    stepwell.wait_for_step(location, 100)
+    slurm.cluster.run("scancel", *options, job.number)
+    job.wait_for_state("CANCELLED", "FAILED")
+    job.wait_for("stopped at step")
+    assert stepwell.status(location)["state"] == "stopped"
+
+
+def test_says_why_nothing_was_saved_when_term_reaches_srun(slurm, stepwell, config, location):
+    job = slurm.submit("--nodes=2", TRAIN, PROGRAM, "train", config, *ENDLESS)
+    stepwell.wait_for_step(location, 100)
+    os.kill(job.pid_of("srun"), signal.SIGTERM)
+    job.wait_for("srun was sent TERM")
+
+
+def test_a_heterogeneous_job_uses_the_components_that_are_named(
+    processes, stepwell, config, tmp_path
+):
+    def launch(name, *options):
+        return f"{PROGRAM} launch {' '.join(options)} -- {PROGRAM} train {config} run={name}\n"
+
+    script = tmp_path / "parts.sbatch"
+    script.write_text(
+        "#!/bin/sh\n#SBATCH --nodes=1\n#SBATCH hetjob\n#SBATCH --nodes=2\n"
+        + launch("first")
+        + launch("second", "--het-group", "1")
+        + launch("refused", "--het-group=0,1", "-n", "2")
+        + launch("both", "--het-group=0-1")
+        + "echo over\n"
+    )
+    # Only the backfill scheduler starts such a job.
+    job = Slurm(Cluster(processes), backfill_seconds=1).submit(script)
+    job.wait_for("over\n")
+    assert [stepwell.ls(name)[-1]["ranks"] for name in ("first", "second", "both")] == [1, 2, 3]
+    assert job.log.count("only the first of this Slurm job's 2 components") == 1
+    assert "the 3 tasks that Slurm has planned" in job.log

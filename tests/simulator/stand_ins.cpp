@@ -6,7 +6,6 @@
 #include "storage/run/reading/pin_keeper.h"
 #include "storage/run/retention/pin.h"
 #include "tests/simulator/world.h"
-#include "worker/launcher.h"
 #include "worker/task_thread.h"
 
 namespace stepwell {
@@ -100,7 +99,5 @@ bool process_has_ended(const entry::Process& process) {
 }
 
 std::string describe(const entry::Process& process) { return process.str(); }
-
-bool is_automatic_restart() { return false; }
 
 }  // namespace stepwell

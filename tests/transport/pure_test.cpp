@@ -87,6 +87,9 @@ TEST(Launcher, ABatchShellOrASingleTaskIsAlone) {
   EXPECT_FALSE(launcher_for({{"SLURM_NTASKS", "4"}, {"SLURM_PROCID", "0"}}));
   EXPECT_FALSE(launcher_for({{"SLURM_STEP_NUM_TASKS", "1"}}));
   EXPECT_FALSE(launcher_for({{"SLURM_STEP_NUM_TASKS", "1"}, {"PMI_SIZE", "1"}}));
+  EXPECT_FALSE(launcher_for({{"SLURM_STEP_NUM_TASKS", "1"}, {"PMIX_RANK", "0"}}));
+  EXPECT_TRUE(
+      launcher_for({{"SLURM_STEP_NUM_TASKS", "1"}, {"PMIX_RANK", "0"}, {"SLURM_HET_SIZE", "2"}}));
 }
 
 TEST(Launcher, TasksThatCannotMeetAreRefused) {

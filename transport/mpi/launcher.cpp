@@ -34,12 +34,15 @@ std::optional<Launcher> find_launcher(const Variables& variables) {
 
   // Unlike SLURM_NTASKS, this is not set in the shell of a batch script.
   const std::optional<int> tasks = number("SLURM_STEP_NUM_TASKS");
+  // A cluster's default may be PMIx or PMI-2, which a lone task has no need of. In a heterogeneous
+  // job the number is that of one component.
+  const bool lone = tasks == 1 && !variables("SLURM_HET_SIZE");
   if (const auto rank = number("PMIX_RANK")) {
+    if (lone && rank == 0) return std::nullopt;
     return Launcher{Protocol::kPmix, tasks.has_value(), rank, tasks};
   }
   const std::optional<int> rank = number("PMI_RANK");
   const std::optional<int> size = number("PMI_SIZE");
-  // A cluster's default may be PMI-2, which a lone task has no need of.
   if (tasks == 1 && size == 1) return std::nullopt;
   if (rank || size) return Launcher{Protocol::kPmi, tasks && tasks == size, rank, size};
 

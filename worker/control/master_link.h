@@ -75,7 +75,7 @@ class MasterLink {
   void perform(action::Close& close);
 
   Context context_;
-  LaunchEvents events_;
+  LaunchEvents events_{context_.options};
   PulseTimes times_;
   Master master_;
   mutable std::mutex connections_mutex_;  // held by the control thread only to add one

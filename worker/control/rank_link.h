@@ -81,7 +81,7 @@ class RankLink {
   std::shared_ptr<std::atomic<bool>> interrupted_;
   Env env_;
   const StopSignals& signals_;
-  LaunchEvents events_;
+  LaunchEvents events_{options_};
   Mailbox mailbox_;
   EventLoop loop_;
   Poster post_;

@@ -41,9 +41,12 @@ class Opening {
   }
 
   OpenedRun open(std::vector<std::string> side_files) {
-    const Claimed claimed = typed_round(link_, "claiming the run", true, [&](const auto& /*all*/) {
-      return claim(std::move(side_files));
-    });
+    const std::string url_here = opened_.destination.store->url("");
+    const Claimed claimed = typed_round(
+        link_, "claiming the run", restart_of(url_here), [&](const std::vector<Restart>& all) {
+          return claim(std::move(side_files), std::ranges::max(all));
+        });
+    note_run_for_restarts(url_here);
     SaveDestination& destination = opened_.destination;
     destination.run_id = claimed.run_id;
     opened_.start.owner = claimed.owner;
@@ -59,10 +62,10 @@ class Opening {
   }
 
  private:
-  Claimed claim(std::vector<std::string> side_files) {
+  Claimed claim(std::vector<std::string> side_files, Restart restart) {
     const std::shared_ptr<Store>& store = opened_.destination.store;
     const RunState& before = log_.emplace(store, env_).refresh();
-    starting_point_.emplace(options_, store, env_, before);
+    starting_point_.emplace(options_, store, env_, before, repeats_last_job(before, restart));
     ClaimRequest request{{.process = this_process(),
                           .ranks = link_.size(),
                           .owner_timeout = options_.timeouts.owner,
@@ -73,15 +76,22 @@ class Opening {
                          options_.allow_change};
     if (before.run_id.empty() && options_.may_be_new_after_restart) {
       request.claim.process.slurm_restarts = 0;
-    } else if (before.run_id.empty() && launcher_saw_checkpoint()) {
+    } else if (before.run_id.empty() && restart == Restart::kRestartedAfterRun) {
       throw make_error(ErrorCode::kNotFound,
-                       "this job had checkpoints before its restart, but {} finds no run at {}. "
+                       "this job had a run before its restart, but {} finds no run at {}. "
                        "If that is a node-local disk, start on the host that has the run, or "
                        "copy it here",
                        roster_.name(0), store->url(""));
     }
+    const bool is_new = before.run_id.empty();
     Recorder::Past past = Recorder::Past::of(*store, env_, before);
     const entry::Claim claim = claim_run(*store, *log_, env_, request);
+    if (is_new && in_kubernetes() && is_container_storage(store->url(""))) {
+      env_.log.warn(
+          "{} is on the container's own disk, so a restarted pod will begin again from nothing; "
+          "use a volume or a bucket",
+          store->url(""));
+    }
     opened_.destination.recorder =
         std::make_shared<Recorder>(store, env_, std::move(past), log_->state(), options_.steps);
     link_.master().own_run(store, claim, opened_.destination.recorder);
@@ -91,6 +101,18 @@ class Opening {
       link_.master().offer_store(kOtherRun, other);
     }
     return {log_->state().run_id, claim.owner, store->url("")};
+  }
+
+  // Whether this job is the last one started again, and not a new wish of a person's. Where no
+  // launcher says so, it is if it asks for the same and the last one did not end as it was meant
+  // to.
+  [[nodiscard]] bool repeats_last_job(const RunState& run, Restart restart) const {
+    if (restart != Restart::kNone) return true;
+    if (!run.claim || run.from_dropped || run.claim->identity != run_identity(options_))
+      return false;
+    if (!run.finish) return true;
+    const bool completed = run.finish->outcome == entry::Finish::Outcome::kCompleted;
+    return in_kubernetes() && (!completed || options_.may_be_new_after_restart);
   }
 
   // Empty if this rank sees the storage that rank 0 has claimed.

@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "storage/run/retention/pin.h"
-#include "worker/launcher.h"
 
 namespace stepwell {
 namespace {
@@ -33,8 +32,8 @@ StartingPoint::Candidate candidate_of(const CheckpointRecord& record) {
 }  // namespace
 
 StartingPoint::StartingPoint(const RunOptions& options, std::shared_ptr<Store> store, Env env,
-                             const RunState& state)
-    : store_(std::move(store)), env_(std::move(env)) {
+                             const RunState& state, bool restarted)
+    : store_(std::move(store)), env_(std::move(env)), restarted_(restarted) {
   if (options.from.empty()) return;
   std::string location;
   std::tie(location, which_) = split_from(options.from);
@@ -58,7 +57,7 @@ StartingPoint::StartingPoint(const RunOptions& options, std::shared_ptr<Store> s
 bool StartingPoint::from_applies(const RunState& state) const {
   if (from_.empty()) return false;
   // A launcher repeats the command line, and must not throw the new progress away each time.
-  if (!other_store_) return state.last_from != from_ || !is_automatic_restart();
+  if (!other_store_) return state.last_from != from_ || !restarted_;
   if (state.published_count == 0) return true;
   if (state.last_from == from_) return false;
   throw make_error(ErrorCode::kInvalid,
@@ -87,7 +86,13 @@ void StartingPoint::plan(const RunState& state) {
           fmt::format("rolled back to step {}", target.published.id.step);
     }
   } else {
-    if (!from_.empty()) env_.log.info("the run has already gone on from {}, so it resumes", from_);
+    if (!from_.empty()) {
+      env_.log.info(
+          "the run has already gone on from {}, so it resumes{}", from_,
+          other_store_
+              ? ""
+              : "; to roll back again, name that checkpoint another way, by its id or its step");
+    }
     for (const CheckpointRecord& record : state.checkpoints) {
       if (record.passed_over.empty()) candidates_.push_front(candidate_of(record));
     }
@@ -133,7 +138,7 @@ void StartingPoint::reject(RunLog& log, const std::string& owner, const std::str
 
 void StartingPoint::accept(RunLog& log, const std::string& owner) {
   const Candidate& chosen = candidates_.front();
-  entry::Resume resume{owner, chosen.id, reasons_, using_from_ ? from_ : ""};
+  entry::Resume resume{owner, chosen.id, reasons_, from_};
   if (!chosen.other_run.empty()) resume.checkpoint.reset();
   log.append(resume);
   pinned_.reset();

@@ -19,9 +19,10 @@ class StartingPoint {
     std::string other_run;  // its location, if the job takes only the weights of another run
   };
 
-  // Checks `from` against `state`, so that a wrong one is refused before the run is claimed.
+  // Checks `from` against `state`, so that a wrong one is refused before the run is claimed. A
+  // job that is `restarted` does not repeat the last rollback.
   StartingPoint(const RunOptions& options, std::shared_ptr<Store> store, Env env,
-                const RunState& state);
+                const RunState& state, bool restarted = false);
 
   // Once the run is claimed, when nobody else can publish.
   void plan(const RunState& state);
@@ -43,6 +44,7 @@ class StartingPoint {
 
   std::shared_ptr<Store> store_;
   Env env_;
+  bool restarted_;
   std::string from_;  // as the log remembers it; empty for none
   std::string which_;
   std::shared_ptr<Store> other_store_;

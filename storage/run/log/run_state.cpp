@@ -32,6 +32,7 @@ void apply_claim(RunState& state, const entry::Claim& claim) {
 
 void apply_resume(RunState& state, const entry::Resume& resume) {
   if (!resume.from.empty()) state.last_from = resume.from;
+  state.from_dropped = resume.from.empty() && !state.last_from.empty();
   auto later = state.checkpoints.begin();
   std::string otherwise = "a later job started afresh";
   if (resume.checkpoint) {

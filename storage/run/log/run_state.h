@@ -50,6 +50,7 @@ struct RunState {
   std::optional<entry::Claim> claim;          // the newest
   std::optional<entry::Finish> finish;        // of that claim
   std::string last_from;                      // the newest non-empty Resume::from
+  bool from_dropped = false;                  // a Resume with no `from` has come since
   std::int64_t published_count = 0;           // ever
   std::vector<CheckpointRecord> checkpoints;  // in log order
   std::int64_t sequence = 0;                  // of the last entry

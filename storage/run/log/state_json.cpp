@@ -289,6 +289,7 @@ std::string state_to_text(const RunState& state) {
   out["finish"] = state.finish ? json_of(*state.finish) : Json();
   out["settled"] = state.settled ? Json(state.settled->str()) : Json();
   out["last_from"] = state.last_from;
+  if (state.from_dropped) out["from_dropped"] = true;
   out["published_count"] = state.published_count;
   out["abandoned_count"] = state.abandoned_count;
   out["former_owners"] = state.former_owners;
@@ -320,6 +321,7 @@ RunState state_from_json(const Fields& fields, std::int64_t sequence) {
   if (fields.has("finish")) state.finish = value_of<entry::Finish>(fields.object("finish"));
   if (fields.has("settled")) state.settled = fields.id("settled");
   state.last_from = fields.text("last_from");
+  state.from_dropped = fields.flag("from_dropped");
   state.published_count = fields.integer("published_count");
   state.abandoned_count = fields.integer("abandoned_count");
   state.former_owners = set_of(fields.texts("former_owners"));

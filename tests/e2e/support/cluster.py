@@ -134,7 +134,7 @@ SLURM_CONF = """\
 ClusterName=test
 SlurmctldHost=head
 AuthInfo=socket=/run/slurm/munge.socket,cred_expire=5
-SchedulerParameters=sched_interval=1,batch_sched_delay=0
+SchedulerParameters=sched_interval=1,batch_sched_delay=0,bf_interval={backfill_seconds}
 StateSaveLocation=/run/slurm/state
 SlurmdSpoolDir=/run/slurm/%n
 SlurmdPidFile=/run/slurm/%n.pid
@@ -150,13 +150,13 @@ HIDE_CGROUPS = "mount -t tmpfs -o ro tmpfs /sys/fs/cgroup"
 
 
 class Slurm:
-    def __init__(self, cluster):
+    def __init__(self, cluster, backfill_seconds=30):
         require_programs("munged", "slurmctld", "slurmd", "sbatch")
         self.cluster = cluster
         folder = cluster.root / "run/slurm"
         for name in ("state", *HOSTS):
             (folder / name).mkdir(parents=True)
-        (folder / "slurm.conf").write_text(SLURM_CONF)
+        (folder / "slurm.conf").write_text(SLURM_CONF.format(backfill_seconds=backfill_seconds))
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         cluster.processes.environment["SLURM_CONF"] = "/run/slurm/slurm.conf"
 
@@ -186,6 +186,10 @@ class Job:
     def rank_pid(self, rank):
         # The job inherits sbatch's environment, which makes it part of that family.
         return wait_until(lambda: self._sbatch.find_rank(rank), f"rank {rank}")
+
+    def pid_of(self, program):
+        family = self._sbatch.family()
+        return min(p for p in family if Path(f"/proc/{p}/comm").read_text().strip() == program)
 
     @property
     def log(self):
