@@ -130,22 +130,29 @@ class ExchangeCommunicator final : public Communicator {
     }
   }
 
-  [[nodiscard]] std::vector<std::string> gather_all(const std::string& mine) const {
-    std::string packed;
-    if (rank_ == 0) {
-      std::vector<std::string> all{mine};
-      for (int peer = 1; peer < size_; ++peer) all.push_back(receive_text(peer));
-      packed = wire::encode(all);
-    } else {
-      send_text(mine, 0);
-    }
-    spread_from_first(packed);
-    auto all = wire::decode<std::vector<std::string>>(packed);
-    if (!all || std::ssize(*all) != size_) {
+  [[nodiscard]] static std::vector<std::string> unpack(const std::string& packed, int count) {
+    auto texts = wire::decode<std::vector<std::string>>(packed);
+    if (!texts || std::ssize(*texts) != count) {
       throw Error(ErrorCode::kMismatch,
                   "the ranks are out of step; all of them must make the same runs in one order");
     }
-    return std::move(*all);
+    return std::move(*texts);
+  }
+
+  // Up a tree, so that no rank needs a connection to all the others.
+  [[nodiscard]] std::vector<std::string> gather_all(const std::string& mine) const {
+    std::vector<std::string> held{mine};
+    int span = 1;
+    for (; span < size_ && rank_ % (2 * span) == 0; span *= 2) {
+      const int peer = rank_ + span;
+      if (peer >= size_) continue;
+      std::ranges::move(unpack(receive_text(peer), std::min(span, size_ - peer)),
+                        std::back_inserter(held));
+    }
+    std::string packed = wire::encode(held);
+    if (rank_ != 0) send_text(packed, rank_ - span);
+    spread_from_first(packed);
+    return unpack(packed, size_);
   }
 
   int rank_;

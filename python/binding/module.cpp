@@ -5,10 +5,12 @@
 #include <csignal>
 #include <numeric>
 
+#include "base/logger.h"
 #include "base/quantities.h"
 #include "base/random.h"
 #include "python/binding/calls.h"
 #include "python/binding/values.h"
+#include "transport/control/interfaces.h"
 
 namespace stepwell::python {
 namespace {
@@ -74,8 +76,12 @@ void bind_all(nb::module_& module) {
       .def("in_steps", &Length::in_steps);
   module.def("parse_length", &parse_length);
   module.def("exit_status", [](int code) { return exit_status(static_cast<ErrorCode>(code)); });
-  module.def("warn", [](std::string_view text) {
-    standard_error_sink()(LogLevel::kWarning, printable(text));
+  module.def("warn", [](std::string_view text) { Logger().write(LogLevel::kWarning, text); });
+  module.def("interfaces", [] {
+    nb::list names;
+    for (const InterfaceAddress& it : interface_addresses())
+      names.append(nb::make_tuple(it.interface.c_str(), it.address.c_str()));
+    return names;
   });
 }
 

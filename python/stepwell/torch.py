@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from . import _core, _group, _workers
+from . import _core, _gloo, _group, _workers
 from ._batches import Batches, Indices, cut
 from ._errors import InvalidError
 from ._options import whole
@@ -35,15 +35,11 @@ def init_process_group(backend: str | None = None) -> torch.device:
         return device
     backend = backend or ("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     if group is None:
-        with _group.gloo_on_loopback(
-            os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]
-        ):
-            dist.init_process_group(backend)
+        store, rank, size = _gloo.meet(dist, _group.START_TIMEOUT)
     else:
-        with _group.gloo_on_loopback(group.one_host):
-            dist.init_process_group(
-                backend, store=_store(group), rank=group.rank, world_size=group.size
-            )
+        store, rank, size = _store(group), group.rank, group.size
+    with _gloo.chosen_interface(group.one_host if group else None):
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     return device
 
 
