@@ -73,6 +73,10 @@ void Master::tick(Instant now) {
   now_ = awake_.at(now);
   out_.emplace_back(action::Broadcast{to_rank::Pulse{}});
   if (phase_ == Phase::kOver) return;
+  if (auto problem = members_.check_finished_early()) {
+    const bool let_save_finish = saves_ && saves_->has_snapshot_of(problem->culprits.front());
+    begin_failing(std::move(*problem), let_save_finish);
+  }
   if (auto problem = members_.check(now_)) begin_failing(std::move(*problem), false);
   if (saves_) saves_->tick(now_);
   if (balancer_ && !move_) move_ = balancer_->review(members_.roster(), now_);

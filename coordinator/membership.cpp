@@ -1,5 +1,6 @@
 #include "coordinator/membership.h"
 
+#include <algorithm>
 #include <map>
 
 #include "base/error.h"
@@ -8,6 +9,7 @@
 namespace stepwell {
 
 using Activity = Progress::Activity;
+using Loop = Progress::Loop;
 
 Membership::Membership(int ranks, const Timeouts& timeouts, Instant now)
     : timeouts_(timeouts),
@@ -69,6 +71,7 @@ std::optional<Problem> Membership::check(Instant now) const {
     if (member(rank).joined && !healthy(rank, now)) return std::nullopt;
   }
   if (auto problem = check_overdue(now)) return problem;
+  if (auto problem = check_left_loop(now)) return problem;
   if (auto problem = check_behind(now)) return problem;
   return check_jammed(now);
 }
@@ -133,6 +136,59 @@ std::optional<Problem> Membership::check_overdue(Instant now) const {
                   "Find what holds it up, or raise that limit",
                   roster_.name(overdue), first.what, format_duration(first.limit), first.step),
       std::move(overdue)};
+}
+
+std::optional<Problem> Membership::check_finished_early() const {
+  const Progress* first = nullptr;
+  for (const Member& m : members_) {
+    const bool at_end =
+        m.progress.loop == Loop::kFinished && m.progress.activity == Activity::kMeeting;
+    if (at_end && (first == nullptr || m.progress.step < first->step)) first = &m.progress;
+  }
+  if (first == nullptr) return std::nullopt;
+  const auto gone_on = ranks_where([&](const Member& m) {
+    const Progress& at = m.progress;
+    const bool saves_again = at.activity == Activity::kWaiting && at.meetings >= first->meetings;
+    return at.loop != Loop::kFinished && (at.step > first->step || saves_again);
+  });
+  if (gone_on.empty()) return std::nullopt;
+  auto early = ranks_where([&](const Member& m) {
+    return m.progress.loop == Loop::kFinished && m.progress.step == first->step;
+  });
+  return Problem{ErrorCode::kMismatch,
+                 fmt::format("{} has finished at step {}, but {} went on. Every rank must train "
+                             "the same steps: look there for a break, a return, a caught exception "
+                             "or a shorter loader",
+                             roster_.name(early), first->step, format_ranks(gone_on)),
+                 std::move(early)};
+}
+
+// The others may wait for such a rank in a collective of the framework's, which looks like work.
+std::optional<Problem> Membership::check_left_loop(Instant now) const {
+  const auto left = ranks_where([&](const Member& m) {
+    return m.progress.loop != Loop::kInside && now - m.changed_at >= patience_;
+  });
+  if (left.empty()) return std::nullopt;
+  const Progress& out = progress(left.front());
+  const auto explains_the_wait = [&](const Member& m) {
+    return m.progress.activity == Activity::kDeclared ||
+           (m.progress.loop == Loop::kInside && m.progress.step < out.step);
+  };
+  if (std::ranges::any_of(members_, explains_the_wait)) return std::nullopt;
+  const auto stuck = ranks_where([&](const Member& m) {
+    return m.progress.loop == Loop::kInside && now - m.changed_at >= patience_ &&
+           (m.progress.activity == Activity::kWorking || m.progress.step > out.step);
+  });
+  if (stuck.empty()) return std::nullopt;
+  return Problem{
+      ErrorCode::kRankFailed,
+      fmt::format("{} {} at step {}, and {} is alive but never reached the end of the run in {}. "
+                  "Look on {} for a break, a caught exception or a shorter loader, and else for a "
+                  "hang on the others; if their work is meant to be long, declare it or raise "
+                  "timeouts.rank",
+                  roster_.name(left),
+                  out.loop == Loop::kFinished ? "has finished" : "left its loop", out.step,
+                  roster_.name(stuck), format_duration(patience_), format_ranks(left))};
 }
 
 std::optional<Problem> Membership::check_behind(Instant now) const {

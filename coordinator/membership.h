@@ -33,6 +33,9 @@ class Membership {
   [[nodiscard]] Problem died(int rank, const std::string& reason) const;
   [[nodiscard]] std::optional<Problem> check(Instant now) const;
 
+  // Ranks that have finished where others went on, which no waiting can mend.
+  [[nodiscard]] std::optional<Problem> check_finished_early() const;
+
  private:
   struct Member {
     bool joined = false;
@@ -52,6 +55,7 @@ class Membership {
   [[nodiscard]] std::optional<Problem> check_absent(Instant now) const;
   [[nodiscard]] std::optional<Problem> check_silent(Instant now) const;
   [[nodiscard]] std::optional<Problem> check_overdue(Instant now) const;
+  [[nodiscard]] std::optional<Problem> check_left_loop(Instant now) const;
   [[nodiscard]] std::optional<Problem> check_behind(Instant now) const;
   [[nodiscard]] std::optional<Problem> check_jammed(Instant now) const;
 

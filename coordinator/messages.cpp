@@ -7,7 +7,9 @@ namespace stepwell {
 constexpr Progress::Activity wire_last(Progress::Activity /*type*/) {
   return Progress::Activity::kWaiting;
 }
-STEPWELL_WIRE_FIELDS(Progress, it.changes, it.meetings, it.step, it.activity, it.what, it.limit)
+constexpr Progress::Loop wire_last(Progress::Loop /*type*/) { return Progress::Loop::kFinished; }
+STEPWELL_WIRE_FIELDS(Progress, it.changes, it.meetings, it.step, it.activity, it.what, it.limit,
+                     it.loop)
 STEPWELL_WIRE_FIELDS(Pace, it.steps, it.lanes, it.lane_time, it.sum_time, it.recent_step)
 
 namespace to_master {

@@ -34,12 +34,19 @@ struct Progress {
     kWaiting,   // for a save or a decision, which have their own deadlines
   };
 
+  enum class Loop {
+    kInside,
+    kLeft,      // and it may go back in
+    kFinished,  // for good
+  };
+
   std::uint64_t changes = 0;   // moves whenever the thread calls in
   std::uint64_t meetings = 0;  // collectives, rounds and saves begun: equal on ranks in step
   std::int64_t step = 0;
   Activity activity = Activity::kWorking;
   std::string what;
   Duration limit{0};
+  Loop loop = Loop::kInside;
 };
 
 // Running totals.

@@ -41,7 +41,10 @@ class Rank {
 
   // Nothing while the rank must wait for the master's decision. `took` is the last step's time.
   [[nodiscard]] std::optional<Arrival> arrive(std::int64_t step, Duration took);
-  void leave_loop() { gate_.close(); }
+  void leave_loop() {
+    gate_.close();
+    progress.loop = Progress::Loop::kFinished;
+  }
   [[nodiscard]] bool stopping() const { return stopping_; }
 
   // Saves the current step. Only when no save is in flight, and that step is not published.

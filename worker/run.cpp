@@ -251,6 +251,14 @@ void Run::long_work(const std::string& what, Duration limit, const std::function
   work();
 }
 
+void Run::set_in_loop(bool inside) {
+  impl_->mailbox().with([&](Rank& rank) {
+    if (rank.progress.loop == Progress::Loop::kFinished) return;
+    rank.progress.loop = inside ? Progress::Loop::kInside : Progress::Loop::kLeft;
+    ++rank.progress.changes;
+  });
+}
+
 void Run::request_stop() {
   LaunchEvents(impl_->generation->link().options()).stop_asked();
   impl_->generation->link().send()(to_master::StopRequest{"asked for a stop"});

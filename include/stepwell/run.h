@@ -171,6 +171,10 @@ class Run {
   // Runs `work` on this rank, which may then hold the others up for `limit`.
   void long_work(const std::string& what, Duration limit, const std::function<void()>& work);
 
+  // Says that this rank has left its training loop early, or is back in it. If the others then
+  // stand still in theirs for `timeouts.rank`, the job fails and names it. From any thread.
+  void set_in_loop(bool inside);
+
   // Asks all ranks to save and stop at one coming step. Any rank and any thread may call it.
   void request_stop();
 

@@ -395,5 +395,56 @@ TEST(Messages, AreRefusedWhenCutShortOrExtended) {
   EXPECT_FALSE(decode_to_rank(frame + "x"));
 }
 
+void leave(Job& job, std::size_t rank, Progress::Loop loop) {
+  for (int other = 0; other < Job::kRanks; ++other) job.is(other, Activity::kWorking, 4);
+  if (loop == Progress::Loop::kFinished) job.is(static_cast<int>(rank), Activity::kMeeting, 5);
+  job.progress.at(rank).loop = loop;
+}
+
+TEST(LeavingTheLoop, ARankThatFinishesWhereOthersGoOnIsNamedAtOnceAndItsSaveLands) {
+  Job job;
+  job.begin_save(5);
+  leave(job, 2, Progress::Loop::kFinished);
+  job.pass(1s);
+  EXPECT_FALSE(job.failure);
+  job.progress[0].step = 8;
+  job.pass(200ms);
+  ASSERT_TRUE(job.failure);
+  EXPECT_THAT(job.failure->message, HasSubstr("rank 2 (n2) has finished at step 7, but rank 0"));
+  EXPECT_THAT(job.failure->culprits, ElementsAre(2));
+  EXPECT_FALSE(job.closed);
+}
+
+TEST(LeavingTheLoop, OnlyASaveThatTheFinishedRankNeverBeganCountsAsGoingOn) {
+  for (const std::uint64_t meetings : {4U, 5U}) {
+    Job job;
+    leave(job, 2, Progress::Loop::kFinished);
+    job.is(0, Activity::kWaiting, meetings);
+    job.pass(1s);
+    EXPECT_EQ(job.failure.has_value(), meetings == 5);
+  }
+}
+
+TEST(LeavingTheLoop, ItIsNamedOnceTheOthersStandStillUnlessTheirWorkIsDeclared) {
+  for (const auto loop : {Progress::Loop::kLeft, Progress::Loop::kFinished}) {
+    Job job({.timeouts = {.rank = 10s}});
+    leave(job, 2, loop);
+    job.is(0, Activity::kDeclared, 4, 1h);
+    job.pass(loop == Progress::Loop::kLeft ? 30s : 5s);
+    EXPECT_FALSE(job.failure);
+    job.is(0, Activity::kWorking, 4);
+    job.pass(11s);
+    ASSERT_TRUE(job.failure);
+    EXPECT_THAT(job.failure->message, HasSubstr("Look on rank 2 for a break"));
+  }
+}
+
+TEST(LeavingTheLoop, RanksThatHaveAllLeftMayTakeTheirTime) {
+  Job job({.timeouts = {.rank = 10s}});
+  for (Progress& progress : job.progress) progress.loop = Progress::Loop::kLeft;
+  job.pass(30s);
+  EXPECT_FALSE(job.failure);
+}
+
 }  // namespace
 }  // namespace stepwell
