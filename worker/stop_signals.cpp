@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstring>
 #include <mutex>
+#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -84,7 +85,10 @@ StopSignals::StopSignals(std::vector<int> signals) : signals_(std::move(signals)
   const std::lock_guard lock(catchers_mutex);
   for (const int signal : signals_) {
     Catcher& catcher = catcher_of(signal);
-    catcher.process = getpid();
+    // A forked child never ends its parent's uses.
+    if (catcher.process.exchange(getpid()) != getpid() && std::exchange(catcher.users, 0) > 0) {
+      sigaction(signal, &catcher.earlier, nullptr);
+    }
     if (catcher.users++ > 0) continue;
     catcher.arrivals = 0;
     struct sigaction action{};
@@ -98,7 +102,7 @@ StopSignals::~StopSignals() {
   const std::lock_guard lock(catchers_mutex);
   for (const int signal : signals_) {
     Catcher& catcher = catcher_of(signal);
-    if (--catcher.users == 0) sigaction(signal, &catcher.earlier, nullptr);
+    if (catcher.users > 0 && --catcher.users == 0) sigaction(signal, &catcher.earlier, nullptr);
   }
 }
 

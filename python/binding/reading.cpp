@@ -80,7 +80,9 @@ void bind_follower(nb::module_& module) {
              FollowOptions options{reader_options(name), latest_only, forever};
              if (timeout >= 0) options.timeout = Duration(timeout);
              new (self) FollowerHandle(Call::run([&] { return Follower(where, options); }),
-                                       "the follower is closed");
+                                       "the follower is closed",
+                                       "this process was forked inside the loop of "
+                                       "stepwell.follow, which only its parent can go on with");
            })
       .def("close", &FollowerHandle::close)
       .def("next", [](const FollowerHandle& self) {

@@ -6,6 +6,10 @@ namespace {
 
 using RunHandle = Handle<Run>;
 
+constexpr const char* kRunIsTheParents =
+    "this process was forked from the one that owns the run, and cannot use it; send the values to "
+    "that process, or make the stepwell.Run after the fork";
+
 nb::list views_of(const std::vector<Group::Transfer>& transfers) {
   nb::list views;
   for (const Group::Transfer& transfer : transfers) {
@@ -20,7 +24,7 @@ nb::list views_of(const std::vector<Group::Transfer>& transfers) {
 Group group_from_exchange(int rank, int size, nb::callable exchange) {
   const auto through_python = [function = share(std::move(exchange))](const auto& sends,
                                                                       const auto& receives) {
-    Call::back([&] { (*function)(views_of(sends), views_of(receives)); });
+    Call::back([&] { call_python(*function, views_of(sends), views_of(receives)); });
   };
   return Call::run([&] { return Group::from_exchange(rank, size, through_python); });
 }
@@ -50,15 +54,15 @@ void track_rows(const RunHandle& handle, const nb::list& rows) {
 void set_callbacks(const RunHandle& handle, nb::callable before_save, nb::callable before_restore) {
   const std::shared_ptr<Run> run = handle.get();
   run->before_save(
-      [function = share(std::move(before_save))] { Call::back([&] { (*function)(); }); });
+      [function = share(std::move(before_save))] { Call::back([&] { call_python(*function); }); });
   run->before_restore([function = share(std::move(before_restore))](Restoring& restoring) {
     Call::back([&] {
       const nb::object read = nb::cpp_function([&restoring](const nb::list& rows, int rank) {
         const std::vector<TensorTarget> targets = targets_of(rows, rank);
         Call::run([&] { restoring.read(targets); });
       });
-      const nb::object answer =
-          (*function)(to_python(restoring.tensors), restoring.ranks, restoring.model_only, read);
+      const nb::object answer = call_python(*function, to_python(restoring.tensors),
+                                            restoring.ranks, restoring.model_only, read);
       restoring.unwanted = nb::cast<std::vector<std::string>>(answer[0]);
       restoring.differences = nb::cast<std::vector<std::string>>(answer[1]);
     });
@@ -67,7 +71,7 @@ void set_callbacks(const RunHandle& handle, nb::callable before_save, nb::callab
 
 void long_work(const RunHandle& handle, const std::string& what, nb::handle limit,
                const nb::callable& work) {
-  handle.get()->long_work(what, duration_of(limit), [&] { work(); });
+  handle.get()->long_work(what, duration_of(limit), [&] { call_python(work); });
 }
 
 nb::object next_lane(const RunHandle& handle) {
@@ -91,27 +95,32 @@ void bind_running(nb::module_& module) {
       .def("__init__",
            [](RunHandle* self, const Group& group, const nb::dict& options) {
              const RunOptions converted = run_options_of(options);
-             new (self)
-                 RunHandle(Call::run([&] { return Run(group, converted); }), "the run is finished");
+             new (self) RunHandle(Call::run([&] { return Run(group, converted); }),
+                                  "the run is finished", kRunIsTheParents);
            })
       .def("close", &RunHandle::close)
       .def("track", &track_rows)
       .def("set_callbacks", &set_callbacks)
       .def("set_stream",
            [](Self self, std::uintptr_t stream) { self.get()->set_stream(pointer_to(stream)); })
-      .def("set_metadata", [](Self self, const std::string& key,
-                              const std::string& value) { self.get()->set_metadata(key, value); })
-      .def("metadata", [](Self self, const std::string& key) { return self.get()->metadata(key); })
-      .def("set_metric", [](Self self, const std::string& name,
-                            double value) { self.get()->set_metric(name, value); })
+      .def("set_metadata",
+           [](Self self, const std::string& key, const std::string& value) {
+             self.call([&](Run& run) { run.set_metadata(key, value); });
+           })
+      .def("metadata", [](Self self, const std::string& key) { return self.peek()->metadata(key); })
+      .def("set_metric",
+           [](Self self, const std::string& name, double value) {
+             self.call([&](Run& run) { run.set_metric(name, value); });
+           })
       .def("set_side_file",
            [](Self self, const std::string& name, const nb::bytes& content) {
-             self.get()->set_side_file(name, text_of(content));
+             std::string bytes = text_of(content);
+             self.call([&](Run& run) { run.set_side_file(name, std::move(bytes)); });
            })
       .def("log", [](Self self, const Metrics& values,
                      std::int64_t step) { self.get()->log(values, step); })
       .def("start", [](Self self) { return self.call([](Run& run) { return run.start(); }); })
-      .def("step", [](Self self) { return self.get()->step(); })
+      .def("step", [](Self self) { return self.peek()->step(); })
       .def("keep_going", [](Self self) { return self.get()->keep_going(); })
       .def("published_step", [](Self self) { return self.get()->published_step(); })
       .def("next_lane", &next_lane)
@@ -126,6 +135,7 @@ void bind_running(nb::module_& module) {
            [](Self self, std::int64_t step) { self.call([&](Run& run) { run.save(step); }); })
       .def("wait", [](Self self) { self.call([](Run& run) { run.wait(); }); })
       .def("long_work", &long_work)
+      .def("set_in_loop", [](Self self, bool inside) { self.get()->set_in_loop(inside); })
       .def("request_stop", [](Self self) { self.get()->request_stop(); })
       .def("finish",
            [](Self self, bool save) {

@@ -151,15 +151,23 @@ class Reader:
     """Looks at a run without owning it. Each call sees the run as it is then."""
 
     def __init__(self, location: Location | None = None, *, name: str | None = None) -> None:
-        self._core = _core.Reader(encode_location(location), _evaluator(name))
+        self._opened = encode_location(location), _evaluator(name)
+        self._cores = {os.getpid(): _core.Reader(*self._opened)}
+
+    @property
+    def _own(self) -> _core.Reader:
+        """A forked child lacks the thread that keeps its parent's pins alive."""
+        if os.getpid() not in self._cores:
+            self._cores[os.getpid()] = _core.Reader(*self._opened)
+        return self._cores[os.getpid()]
 
     def checkpoints(self) -> list[CheckpointInfo]:
         """Oldest first."""
-        return [CheckpointInfo(**_fields(info)) for info in self._core.list()]
+        return [CheckpointInfo(**_fields(info)) for info in self._own.list()]
 
     def checkpoint(self, which: int | str) -> Checkpoint:
         """By step or id."""
-        return Checkpoint(self._core.open(str(which)))
+        return Checkpoint(self._own.open(str(which)))
 
     def latest(self) -> Checkpoint:
         return self.checkpoint("latest")

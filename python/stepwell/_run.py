@@ -4,17 +4,15 @@ import contextlib
 import fnmatch
 import json
 import os
-import signal
 import threading
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Literal, Self, SupportsFloat
 
-from . import _core, _errors, _group, _pretrained, _workers
+from . import _core, _errors, _group, _pretrained, _process, _workers
 from ._batches import Batches
-from ._errors import Error, InvalidError, Stopped
+from ._errors import Error, InvalidError, NotOwnerError, Stopped
 from ._kinds import adopt
 from ._options import (
     Keep,
@@ -82,8 +80,9 @@ class Run:
         self._versions = {name: str(version) for name, version in (versions or {}).items()}
         self._allow_nan = allow_nan
         self._overlap = overlap
+        self._location = encode_location(location)
         self._options: dict[str, object] = {
-            "location": encode_location(location),
+            "location": self._location,
             "start_from": os.fsencode("" if start_from is None else str(start_from)),
             "allow_change": bool(allow_change),
             "takeover": bool(takeover),
@@ -105,8 +104,11 @@ class Run:
         self._last: tuple[int, int | None] = (0, None)  # step and published step, once finished
         self._total = 0
         self._open_step: int | None = None  # the one that `steps` has handed out
+        self._loops = 0  # begun by `steps`
         self._unsaved_steps = False
-        self._ctrl_c: Literal["not caught", "caught", "pressed"] = "not caught"
+        self._ctrl_c = _process.CtrlC()
+        self._tenure: _process.Tenure | None = None
+        self._in_with_block = self._replaced = False
         self._metrics: dict[str, float] = {}
         self._metadata: dict[str, str] = {}
         self._side_files: dict[str, bytes] = {}
@@ -118,7 +120,12 @@ class Run:
         _workers.stop_signals.update(signals)
         # From here on, a stop signal waits for the first step.
         self._signals = _core.StopSignals(signals)
-        self._group = self._find_ranks()
+        try:
+            self._group = self._find_ranks()
+            _process.check_ranks_are_own(self._group)
+        except BaseException:
+            self._signals.close()  # a notebook keeps the traceback, and so this object
+            raise
         self._tracker = Tracker(self._group, bool(allow_change))
         if rng:
             self._tracker.add_generators()
@@ -179,16 +186,29 @@ class Run:
             raise InvalidError("the run has been restored already; run.step says where it is")
         self._total = whole("steps", steps)
         with self._failing_the_job():
-            self._core = core = _core.Run(self._group, self._options | self._late_options())
-            weakref.finalize(self, _abandon, core, os.getpid())
+            options = self._options | self._late_options()
+            if earlier := _process.left_open(self._location):
+                earlier._give_way()
+            self._core = core = _core.Run(self._group, options)
+            self._tenure = _process.Tenure(self, core, self._location)
             if model := self._tracker.objects.get("model"):
                 self._side_files = _pretrained.config_files(model.value) | self._side_files
             self._hand_over_extras()
             self._tracker.start(core, self._overlap)
+            self._tenure.begin_training()
             # The checkpoint's has replaced it.
             if self._config is not None:
                 core.set_metadata("config", self._config)
         return self.step
+
+    def _give_way(self) -> None:
+        """To a later Run of this process, as when a notebook's cell is run again."""
+        if self._in_with_block:
+            return
+        with contextlib.suppress(Error):
+            self.wait()
+        self._replaced = True
+        self.fail(Error("it was left open, and its process has opened the run again"))
 
     def _late_options(self) -> dict[str, object]:
         values = [tracked.value for tracked in self._tracker.objects.values()]
@@ -224,7 +244,9 @@ class Run:
 
     def _loop(self, total: int) -> Iterator[int]:
         core = self._started()
-        self._catch_ctrl_c()
+        number = self._loops = self._loops + 1
+        core.set_in_loop(True)
+        self._ctrl_c.catch(core)
         try:
             while (step := core.step()) < total and core.keep_going():
                 self._open_step = step
@@ -234,8 +256,13 @@ class Run:
                     self._tracker.release()
                 self._open_step = None
             self._finish(save=True)
+        except GeneratorExit:
+            # The script may go on to a barrier, and not to finish().
+            if self._core and not self._forked() and self._loops == number:
+                core.set_in_loop(False)
+            raise
         finally:
-            self._leave_ctrl_c()
+            self._ctrl_c.leave()
 
     def end_step(self) -> None:
         """Counts a step of a loop of your own, and saves if a save is due. May raise Stopped."""
@@ -279,7 +306,7 @@ class Run:
 
     def finish(self) -> None:
         """Waits for the last save and gives up the run, as the end of a `with` block does."""
-        if self._core is None:
+        if self._core is None or self._forked():
             self._close()
             return
         half_done = self._open_step == self.step
@@ -293,7 +320,7 @@ class Run:
     def _finish(self, save: bool) -> None:
         with self._failing_the_job():
             stopped = self._started().finish(save)
-        pressed = self._ctrl_c == "pressed"
+        pressed = self._ctrl_c.pressed
         self._close()
         if pressed:
             raise KeyboardInterrupt
@@ -303,7 +330,7 @@ class Run:
     def fail(self, error: BaseException) -> None:
         """Ends the job on all ranks with `error` as the cause, as leaving a `with` block does."""
         try:
-            if self._core:
+            if self._core and not self._forked():
                 code, text = _errors.describe(error)
                 failure = _errors.from_code(*self._core.fail(code, text))
                 # A dead rank shows first as a broken connection in someone else's library.
@@ -313,6 +340,7 @@ class Run:
             self._close()
 
     def __enter__(self) -> Self:
+        self._in_with_block = True
         return self
 
     def __exit__(
@@ -378,7 +406,7 @@ class Run:
         if time == 0:
             raise InvalidError("long work needs a limit above zero")
         core, begun, done = self._core, threading.Event(), threading.Event()
-        if core is None:
+        if core is None or self._forked():
             yield
             return
 
@@ -402,7 +430,13 @@ class Run:
             done.set()
             thread.join()
 
+    def _forked(self) -> bool:
+        """A child that leaves the `with` block leaves the run to its parent."""
+        return self._tenure is not None and self._tenure.process != os.getpid()
+
     def _require_unfinished(self) -> None:
+        if self._replaced:
+            raise NotOwnerError("a later stepwell.Run of this process has the run; use that one")
         if self._finished:
             raise InvalidError("the run is finished; make a new stepwell.Run to go on with it")
 
@@ -421,41 +455,17 @@ class Run:
             raise
 
     def _close(self) -> None:
-        self._last = self.step, self.published_step
+        self._last = self.step, None if self._forked() else self.published_step
         core, self._core, self._finished, self._open_step = self._core, None, True, None
-        self._leave_ctrl_c()
+        self._ctrl_c.leave()
+        if self._tenure:
+            self._tenure.end()
         if core:
             core.close()
         self._signals.close()
         self._tracker.close()
         self._tracker = Tracker(self._group, False)
 
-    def _catch_ctrl_c(self) -> None:
-        ordinary = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        if ordinary and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, self._on_ctrl_c)
-            self._ctrl_c = "caught"
-
-    def _on_ctrl_c(self, _signal: int, _frame: FrameType | None) -> None:
-        if self._ctrl_c != "caught" or self._core is None:
-            raise KeyboardInterrupt
-        self._ctrl_c = "pressed"
-        _core.warn("saving and stopping after this step; press Ctrl-C again to stop at once")
-        self._core.request_stop()
-
-    def _leave_ctrl_c(self) -> None:
-        ours = signal.getsignal(signal.SIGINT) == self._on_ctrl_c
-        if ours and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-
 
 def _listed(values: Sequence[object]) -> Sequence[object]:
     return [values] if isinstance(values, str) else values
-
-
-def _abandon(core: _core.Run, process: int) -> None:
-    """For a run that nobody finished: its last save still lands."""
-    if os.getpid() == process:
-        with contextlib.suppress(Error):
-            core.wait()
-        core.close()

@@ -1,5 +1,6 @@
-"""Python jobs of several ranks, with NumPy alone."""
+"""Python jobs of several ranks, most with NumPy alone."""
 
+import re
 import signal
 
 import stepwell as sw
@@ -24,6 +25,25 @@ def test_an_exception_on_one_rank_ends_all(processes, location):
     assert "failed at step 3: KeyError: 'lost'" in job.stderr
     assert "rank 1 (" in job.stderr
     assert steps_of(location) == [1, 2, 3]
+
+
+def test_a_rank_that_leaves_the_loop_is_named_and_the_saves_before_land(processes, location):
+    job = ranks(processes, 2, "break", location).wait(1)
+    assert re.search(r"rank 1 \(.*\) has finished at step 12, but rank 0 went on", job.stderr)
+    assert steps_of(location) == [5, 10]
+
+
+def test_it_is_named_also_where_the_others_wait_in_ddp(processes, stepwell, location):
+    explanations = {
+        "break": "has finished at step 7, but rank 0 went on",
+        "exit": "failed at step 7: SystemExit",
+        "short_loader": "has finished at step 7, and rank 0 ",
+        "break_to_barrier": "left its loop at step 7, and rank 0 ",
+    }
+    start_script(processes, "leaving_job.py", location, *explanations).wait()
+    for how, words in explanations.items():
+        status = stepwell.status(f"{location}-{how}")
+        assert re.search(rf"rank 1 \(\S*\) {words}", status["explanation"])
 
 
 def test_per_rank_values_follow_their_rules(processes, location):

@@ -224,7 +224,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
     const std::lock_guard lock(mutex_);
     if (descriptor_ < 0) return;
     last_arrival_ = SteadyClock::now() - milliseconds(tcp_state().tcpi_last_data_recv);
-    // A forked child may hold a copy of the descriptor, which would keep the connection open.
+    // A child that is about to start a program may hold a copy, and keep the connection open.
     shutdown(descriptor_, SHUT_RDWR);
     close_socket(socket_);
     descriptor_ = -1;

@@ -150,6 +150,7 @@ class Listener::Impl : public std::enable_shared_from_this<Impl> {
       const int descriptor =
           accept4(door.acceptor.native_handle(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
       if (descriptor >= 0) {
+        keep_from_children(descriptor);
         meet(door.protocol, descriptor);
       } else if (errno == EAGAIN) {
         break;

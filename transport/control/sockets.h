@@ -35,11 +35,15 @@ struct EventLoop::Impl {
   std::thread thread;
 };
 
+// A forked child that kept a copy of the socket would hide this process's death from its peer.
+void keep_from_children(int descriptor);
+
 // Asio's own sockets would be inherited by the programs that a rank starts.
 template <typename Socket>
 [[nodiscard]] SocketError open_socket(Socket& socket, const Tcp& protocol) {
   const int descriptor = ::socket(protocol.family(), SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
   if (descriptor < 0) return {errno, boost::system::system_category()};
+  keep_from_children(descriptor);
   SocketError error;
   socket.assign(protocol, descriptor, error);
   if (error) ::close(descriptor);

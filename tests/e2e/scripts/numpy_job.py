@@ -109,6 +109,12 @@ elif mode == "raise":
     train(10, raise_on_one, every=1)
 elif mode in ("declared", "undeclared"):
     train(1 if mode == "declared" else 2, work_on_one, timeouts=stepwell.Timeouts(rank="3 s"))
+elif mode == "break":
+    with stepwell.Run(location, every=5) as run:
+        run.track(model=np.zeros(9))
+        for step in run.steps(100):
+            if (rank, step) == (1, 12):
+                break
 elif mode == "differ":
     differ()
 else:
