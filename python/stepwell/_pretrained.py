@@ -5,15 +5,21 @@ import sys
 from typing import Any
 
 
+def unwrapped(module: Any) -> Any:
+    """Without DDP, torch.compile and their like."""
+    from ._torch_objects import _inner_name
+
+    while inner := _inner_name(module):
+        module = getattr(module, inner)
+    return module
+
+
 def config_files(model: Any) -> dict[str, bytes]:
     """None unless `model` is one of Transformers', perhaps under DDP or torch.compile."""
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling is None or not isinstance(model, sys.modules["torch"].nn.Module):
         return {}
-    from ._torch_objects import _inner_name
-
-    while inner := _inner_name(model):
-        model = getattr(model, inner)
+    model = unwrapped(model)
     if not isinstance(model, modeling.PreTrainedModel):
         return {}
     config = copy.deepcopy(model.config)

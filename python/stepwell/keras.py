@@ -1,24 +1,26 @@
 """For Keras 3: a callback that saves every epoch and resumes."""
 
+import contextlib
 import dataclasses
 import socket
-import threading
-import weakref
 from typing import Any
 
 import keras
 
 from . import _core, _group
-from ._errors import Error, InvalidError, MismatchError
+from ._errors import InvalidError, MismatchError
 from ._objects import PerRank
-from ._options import Keep, Location, encode_location
+from ._options import Keep, Location
+from ._recipe import Recipe
 from ._run import Run
 from ._step_metrics import StepMetrics
 
 __all__ = ["Checkpoints"]
 
-# Keras tells no callback of an exception. In a notebook, the traceback then keeps the run open.
-_open_runs: weakref.WeakValueDictionary[tuple[int, bytes], Run] = weakref.WeakValueDictionary()
+# Besides numbers. Other text may be a path, or a name that Keras makes up.
+_TEXT_SETTINGS = ("activation", "recurrent_activation", "padding", "reduction")
+# The restore compares sizes, by the variables' shapes.
+_NOT_SETTINGS = ("trainable", "seed", "use_cudnn", "units", "filters", "input_dim", "output_dim")
 
 
 class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
@@ -35,46 +37,99 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
         if "every" in options:
             raise InvalidError("Checkpoints saves every epoch; leave `every` out, and set `keep`")
         _compare_keras()
-        self._location = location
-        self._keep = keep or Keep(best="val_loss")
-        self._awaited_metric = keep.best if keep and not keep.evaluator else None
-        self._options = options
-        self._metrics = StepMetrics()
-        self._run: Run
+        self.__stepwell = _Adapter(
+            location,
+            keep or Keep(best="val_loss"),
+            options,
+            awaited_metric=keep.best if keep and not keep.evaluator else None,
+        )
 
     def on_train_begin(self, logs: object = None) -> None:
-        key = threading.get_ident(), encode_location(self._location)
-        if earlier := _open_runs.pop(key, None):
-            earlier.fail(Error("an exception ended fit()"))
-        model = self.model
+        own, model = self.__stepwell, self.model
         if model.built and model.optimizer is not None and not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
-        self._run = _open_runs[key] = Run(
-            self._location, every=None, keep=_with_direction(self._keep, model), **self._options
-        )
-        self._run.track(model=model, seeds=PerRank(_Seeds(model)), **_optimizers(model))
-        # As Keras's own BackupAndRestore does it.
-        model._initial_epoch = self._run.restore(self.params["epochs"])
+        keep = _with_direction(own.keep, model)
+        own.run = run = Run(own.location, every=None, keep=keep, **own.options)
+        with run._failing_the_job():
+            run.track(model=model, seeds=PerRank(_Seeds(model)), **_optimizers(model))
+            # As Keras's own BackupAndRestore does it.
+            model._initial_epoch = _recipe_of(model).restore(
+                run, self.params["epochs"], own.options
+            )
 
     def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
         # It would apply to the model's next fit() too.
         self.model._initial_epoch = None
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        logs = logs or {}
-        if self._awaited_metric and self._awaited_metric not in logs and self._run.rank == 0:
+        own, logs = self.__stepwell, logs or {}
+        if own.awaited_metric and own.awaited_metric not in logs and own.run.rank == 0:
             _core.warn(
-                f"keep.best is '{self._awaited_metric}', but epoch {epoch + 1} has only "
+                f"keep.best is '{own.awaited_metric}', but epoch {epoch + 1} has only "
                 f"{', '.join(logs)}; unless a later one or an evaluator reports it, none is best"
             )
-        self._awaited_metric = None
+        own.awaited_metric = None
         _ = self.model  # on JAX, this brings the variables up to date
-        self._metrics.set(self._run, logs)
-        self._run.save(epoch + 1)
+        own.metrics.set(own.run, logs)
+        own.run.save(epoch + 1)
 
     def on_train_end(self, logs: object = None) -> None:
         self.model._initial_epoch = None
-        self._run.finish()
+        self.__stepwell.run.finish()
+
+
+@dataclasses.dataclass
+class _Adapter:
+    """All that stepwell adds to the callback."""
+
+    location: Location | None
+    keep: Keep
+    options: dict[str, Any]
+    awaited_metric: str | None
+    metrics: StepMetrics = dataclasses.field(default_factory=StepMetrics)
+    run: Run = dataclasses.field(init=False, repr=False)
+
+
+def _recipe_of(model: Any) -> Recipe:
+    """The settings of the layers, the loss and the optimizers, which no variable's shape shows."""
+    recipe, optimizers = Recipe(), _optimizers(model)
+    parts = {f"layers.{index}": layer for index, layer in enumerate(_layers(model))} | optimizers
+    loss = getattr(model, "loss", None)
+    if isinstance(loss, keras.Loss):
+        parts["loss"] = loss
+    if isinstance(loss, str | keras.Loss):
+        found = keras.losses.get(loss)
+        # "mse", "mean_squared_error" and MeanSquaredError() are one loss.
+        name = getattr(found, "__name__", type(found).__name__)
+        recipe.add("loss", name.replace("_", "").lower())
+    for path, part in parts.items():
+        config: dict[str, Any] = {}
+        with contextlib.suppress(NotImplementedError):  # a layer of the user's need have none
+            config = part.get_config() if part is not None else {}
+        if isinstance(rate := config.get("learning_rate"), dict):
+            config |= {
+                f"learning_rate.{key}": value
+                for key, value in rate["config"].items()
+                if not key.endswith("steps")
+            }
+        # Callbacks have had their way with it.
+        elif path in optimizers and part is not None and int(part.iterations.numpy()) > 0:
+            config.pop("learning_rate", None)
+        for key, value in config.items():
+            plain = isinstance(value, int | float) or (
+                key in _TEXT_SETTINGS and isinstance(value, str)
+            )
+            if plain and key not in _NOT_SETTINGS:
+                recipe.add(f"{path}.{key}", value)
+    return recipe
+
+
+def _layers(model: Any) -> list[Any]:
+    return [
+        layer
+        for layer in model._flatten_layers(include_self=False)
+        if not isinstance(layer, keras.Model | keras.layers.InputLayer)
+    ]
 
 
 def _compare_keras() -> None:

@@ -4,32 +4,31 @@ import contextlib
 import dataclasses
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import TrainOutput, has_length
 
-from ._errors import InvalidError, MismatchError, UnsupportedError
+from ._errors import InvalidError, MismatchError
 from ._objects import GlobalGenerators, PerRank
 from ._options import Keep, Location
 from ._pretrained import config_files
 from ._reading import Reader
 from ._run import Run
 from ._step_metrics import StepMetrics
+from ._trainer_checks import (
+    check_start,
+    check_support,
+    refusal_of_path,
+    warn_of_what_is_not_resumed,
+)
+from ._trainer_data import DataPlace
+from ._trainer_recipe import recipe_of, sample_weights
 
 __all__ = ["Trainer", "add_tokenizer"]
-
-# Trainer has no public way to keep its checkpoints elsewhere.
-_OVERRIDDEN = (
-    "_load_from_checkpoint",
-    "_load_optimizer_and_scheduler",
-    "_load_rng_state",
-    "_maybe_log_save_evaluate",
-    "_save_checkpoint",
-)
 
 
 def add_tokenizer(run: Run, tokenizer: Any) -> None:
@@ -62,97 +61,174 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         **keywords: Any,
     ) -> None:
         super().__init__(*arguments, **keywords)
-        if missing := [name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
-            raise UnsupportedError(
-                f"the Trainer of Transformers {transformers.__version__} has no {missing[0]}, "
-                "which stepwell relies on; install Transformers 5.27"
-            )
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.model_init is not None:
-            raise UnsupportedError(
-                "stepwell's Trainer cannot be used with DeepSpeed, FSDP or model_init; pass a "
-                "model and use DDP, or write the loop with stepwell.Run, which takes FSDP2"
-            )
-        self._location = location
-        self._run_options: dict[str, Any] = {"every": None, **(run_options or {})}
-        self._run_options["keep"] = _keep_of(self.args, self._run_options.get("keep"))
+        check_support(self)
+        # A subclass that is called Trainer too mangles its names alike, hence this one.
+        self.__stepwell = _Adapter(self, location, run_options or {})
 
     def train(self, resume_from_checkpoint: object = None, *arguments: Any, **keywords: Any) -> Any:
-        if resume_from_checkpoint not in (None, True):
-            raise InvalidError(
-                "train() always resumes from its run; to go back to an earlier checkpoint, put "
-                "start_from in run_options"
-            )
+        adapter = self.__stepwell
+        if not isinstance(resume_from_checkpoint, bool | None):
+            raise refusal_of_path(resume_from_checkpoint)
         with (
-            Run(self._location, **self._run_options) as run,
+            Run(adapter.location, **adapter.options) as run,
             tempfile.TemporaryDirectory() as folder,
         ):
-            self._begin(run)
+            job = adapter.job = _Job(self, adapter, run)
+            job.restore(resume_from_checkpoint)
             if run.step > 0:
-                self._check_batch()
-                Path(folder, "trainer_state.json").write_text(self._progress.restored["state"])
+                Path(folder, "trainer_state.json").write_text(job.restored["state"])
             output = TrainOutput(run.step, 0.0, {})
             with contextlib.suppress(_AlreadyComplete):
                 output = super().train(folder if run.step > 0 else None, *arguments, **keywords)
         self.is_in_train = False
         if self.args.load_best_model_at_end:
-            with Reader(self._location).best() as best:
+            with Reader(adapter.location).best() as best:
                 best.load(model=self.model)
         return output
 
-    def _begin(self, run: Run) -> None:
-        if run.ranks != self.args.world_size:
+    def _load_from_checkpoint(self, *_: object) -> None:
+        """The run has filled the model."""
+
+    def _load_optimizer_and_scheduler(self, *_: object) -> None:
+        self.__stepwell.job.load_optimizer_and_scheduler()
+
+    def _load_rng_state(self, *_: object) -> None:
+        self.__stepwell.job.load_generators()
+
+    def _save_checkpoint(self, *_: object, **__: object) -> None:
+        self.store_flos()
+        self.__stepwell.save_wanted = True
+
+    def _maybe_log_save_evaluate(self, *arguments: Any, **keywords: Any) -> None:
+        super()._maybe_log_save_evaluate(*arguments, **keywords)
+        self.__stepwell.job.after_step()
+
+    def _run_epoch(self, *arguments: Any, **keywords: Any) -> Any:
+        return super()._run_epoch(*arguments, **self.__stepwell.job.begin_epoch(keywords))
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        job, skip = self.__stepwell.job, super().get_resumed_dataloader
+        # A subclass's own way knows more of its loader.
+        if job.saved_place and skip.__func__ is transformers.Trainer.get_resumed_dataloader:
+            return job.place.resume(job.saved_place, dataloader, num_batches, skip)
+        return skip(dataloader, num_batches)
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], *arguments: Any, **keywords: Any
+    ) -> Any:
+        if self.is_in_train:
+            job = self.__stepwell.job
+            if job.place.catch_up(epoch_iterator):
+                job.load_generators()
+            epoch_iterator = job.place.watched(epoch_iterator)
+        return super().get_batch_samples(epoch_iterator, *arguments, **keywords)
+
+
+class _Adapter:
+    """All that stepwell adds to a Trainer."""
+
+    def __init__(
+        self, trainer: Trainer, location: Location | None, options: Mapping[str, Any]
+    ) -> None:
+        self.location = location
+        keep = _keep_of(trainer.args, options.get("keep"))
+        self.options: dict[str, Any] = {"every": None, **options, "keep": keep}
+        self.own_optimizer = trainer.optimizer is not None
+        self.save_wanted = False
+        self.job: _Job
+
+
+class _Job:
+    """One call of train(). It is tracked for what Trainer makes only after the restore."""
+
+    def __init__(self, trainer: Trainer, adapter: _Adapter, run: Run) -> None:
+        if run.ranks != trainer.args.world_size:
             raise InvalidError(
-                f"the job has {run.ranks} ranks, but the Trainer sees {self.args.world_size}; "
+                f"the job has {run.ranks} ranks, but the Trainer sees {trainer.args.world_size}; "
                 "start it with torchrun or `accelerate launch`"
             )
-        self.create_optimizer()
-        self._run, self._progress, self._metrics = run, _Progress(self), StepMetrics()
+        trainer.create_optimizer()
+        self._trainer, self._options, self._run = trainer, adapter.options, run
+        self._adapter = adapter
+        self._recipe = recipe_of(trainer, adapter.own_optimizer)
+        self._metrics = StepMetrics()
+        self._config_is_final = adapter.save_wanted = False
+        self._epochs_before = 0
+        self.place = DataPlace()
+        self.saved_place: dict[str, Any] | None = None
+        self.restored: dict[str, Any] = {}
+
+    def restore(self, resume: bool | None) -> None:
+        trainer, run = self._trainer, self._run
         run.track(
-            model=self.model,
-            optimizer=self.optimizer,
-            scaler=self.accelerator.scaler,
-            trainer=PerRank(self._progress, "copy_first"),
+            model=trainer.model,
+            optimizer=trainer.optimizer,
+            scaler=trainer.accelerator.scaler,
+            trainer=PerRank(_Progress(self), "copy_first"),
         )
-        if self.processing_class is not None:
-            add_tokenizer(run, self.processing_class)
-        self._step_seen = run.restore(max(self.args.max_steps, 0))
-        self._save_wanted = self._config_is_final = False
+        # TRL moves it towards the model.
+        if getattr(trainer.args, "sync_ref_model", False):
+            run.track(reference=getattr(trainer, "ref_model", None))
+        if trainer.processing_class is not None:
+            add_tokenizer(run, trainer.processing_class)
+        self._step_seen = self._recipe.restore(run, max(trainer.args.max_steps, 0), self._options)
+        check_start(trainer.args.output_dir, resume, run)
+        if run.step > 0:
+            self._check_batch()
+            if run.rank == 0:
+                warn_of_what_is_not_resumed(trainer, Trainer)
+        if self._options.get("rng", True):
+            self.saved_place = self.restored.get("data")
         # Setting up disturbs these two, so they are put back where Trainer loads its own.
-        self._generators = GlobalGenerators().get_state()
-        self._settings = [dict(group) for group in self.optimizer.param_groups]
+        self._generators: dict[str, Any] | None = GlobalGenerators().get_state()
+        self._settings = [dict(group) for group in trainer.optimizer.param_groups]
 
     def _check_batch(self) -> None:
-        here, saved = _total_batch(self.args), self._progress.restored["batch"]
-        if here != saved and not self._run_options.get("allow_change"):
+        here, saved = _total_batch(self._trainer.args), self.restored["batch"]
+        if here != saved and not self._options.get("allow_change"):
             raise MismatchError(
                 f"a step takes {here} samples here and took {saved} in the checkpoint, so Trainer "
                 "would lose its place in the data; keep the product of ranks, batch size and "
                 "gradient_accumulation_steps, or put allow_change=True in run_options"
             )
 
-    def _load_from_checkpoint(self, *_: object) -> None:
-        """The run has filled the model."""
-
-    def _load_optimizer_and_scheduler(self, *_: object) -> None:
-        self.lr_scheduler.load_state_dict(self._progress.restored["scheduler"])
-        for group, settings in zip(self.optimizer.param_groups, self._settings, strict=True):
+    def load_optimizer_and_scheduler(self) -> None:
+        trainer = self._trainer
+        trainer.lr_scheduler.load_state_dict(self.restored["scheduler"])
+        for group, settings in zip(trainer.optimizer.param_groups, self._settings, strict=True):
             group.update(settings, params=group["params"])
-        if self.state.global_step >= self.state.max_steps:
+        if trainer.state.global_step >= trainer.state.max_steps:
             raise _AlreadyComplete
 
-    def _load_rng_state(self, *_: object) -> None:
-        GlobalGenerators().set_state(self._generators)
+    def load_generators(self) -> None:
+        """Once: in mid-epoch Trainer asks only after it has drawn a step's batches."""
+        if self._generators is not None:
+            GlobalGenerators().set_state(self._generators)
+        self._generators = None
 
-    def _save_checkpoint(self, *_: object, **__: object) -> None:
-        self.store_flos()
-        self._save_wanted = True
+    def begin_epoch(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Takes and gives the arguments of Trainer._run_epoch."""
+        trainer, saved, skipped = self._trainer, self.saved_place, "steps_trained_in_current_epoch"
+        step, batches_a_step = trainer.state.global_step, trainer.args.gradient_accumulation_steps
+        if not self.place.state():
+            # Of data without a length, Trainer takes all steps so far to be the first epoch's.
+            if saved and not has_length(given["train_dataloader"]):
+                self._epochs_before = saved["epoch"]
+                given[skipped] = min(given[skipped], (step - saved["step"]) * batches_a_step)
+            if not given[skipped]:
+                self.load_generators()
+            step -= given[skipped] // batches_a_step
+        given["epoch"] += self._epochs_before
+        given["epochs_trained"] += self._epochs_before
+        self.place.begin_epoch(given["epoch"], step)
+        return given
 
-    def _maybe_log_save_evaluate(self, *arguments: Any, **keywords: Any) -> None:
-        """Trainer calls this after each step, and once more after an epoch's last."""
-        super()._maybe_log_save_evaluate(*arguments, **keywords)
-        step, control = self.state.global_step, self.control
+    def after_step(self) -> None:
+        """After each step, and once more after an epoch's last."""
+        state, control = self._trainer.state, self._trainer.control
+        step = state.global_step
         ends_epoch = (
-            self.state.epoch % 1 == 0 or control.should_epoch_stop or control.should_training_stop
+            state.epoch % 1 == 0 or control.should_epoch_stop or control.should_training_stop
         )
         first_call, self._step_seen = step != self._step_seen, step
         # An evaluation at the end of the epoch belongs in this step's checkpoint.
@@ -161,23 +237,51 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         # Setting up has changed it, such as to the tokenizer's special tokens.
         if not self._config_is_final:
             self._config_is_final = True
-            for name, content in config_files(self.model).items():
+            for name, content in config_files(self._trainer.model).items():
                 self._run.set_side_file(name, content)
-        self._metrics.set(self._run, self._logged_at(step))
-        if self._save_wanted or control.should_training_stop:
-            self._save_wanted = False
+        self._metrics.set(self._run, _logged_at(step, state.log_history))
+        if self._adapter.save_wanted or control.should_training_stop:
+            self._adapter.save_wanted = False
             self._run.save(step)
         elif step > self._run.step:
             self._run.end_step()
 
-    def _logged_at(self, step: int) -> dict[str, Any]:
-        logged: dict[str, Any] = {}
-        for entry in reversed(self.state.log_history):
-            if entry.get("step") != step:
-                break
-            logged = entry | logged
-        timings = ("step", "_runtime", "_per_second")
-        return {name: value for name, value in logged.items() if not name.endswith(timings)}
+    def progress(self) -> dict[str, Any]:
+        """Called for each snapshot."""
+        trainer = self._trainer
+        if self.place.state() and self._options.get("config") is None:
+            self._recipe.last_weights = sample_weights(trainer.model)
+            self._recipe.store(self._run)
+        callbacks = [*trainer.callback_handler.callbacks, trainer.control]
+        stateful = [callback for callback in callbacks if isinstance(callback, ExportableState)]
+        state = dataclasses.replace(trainer.state, stateful_callbacks=stateful)
+        return {
+            "state": json.dumps(vars(state)),
+            "scheduler": trainer.lr_scheduler and trainer.lr_scheduler.state_dict(),
+            "batch": _total_batch(trainer.args),
+            "data": self.place.state(),
+        }
+
+
+class _Progress:
+    def __init__(self, job: _Job) -> None:
+        self._job = job
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._job.progress()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._job.restored = state
+
+
+def _logged_at(step: int, history: list[dict[str, Any]]) -> dict[str, Any]:
+    logged: dict[str, Any] = {}
+    for entry in reversed(history):
+        if entry.get("step") != step:
+            break
+        logged = entry | logged
+    timings = ("step", "_runtime", "_per_second")
+    return {name: value for name, value in logged.items() if not name.endswith(timings)}
 
 
 def _total_batch(arguments: Any) -> int:
@@ -195,26 +299,3 @@ def _keep_of(arguments: Any, given: Keep | None) -> Keep:
     return dataclasses.replace(
         keep, best=best, mode="max" if arguments.greater_is_better else "min"
     )
-
-
-class _Progress:
-    """What Trainer makes only after the run has been restored."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self.restored: dict[str, Any] = {}
-
-    def state_dict(self) -> dict[str, Any]:
-        trainer = self._trainer
-        callbacks = [*trainer.callback_handler.callbacks, trainer.control]
-        stateful = [callback for callback in callbacks if isinstance(callback, ExportableState)]
-        state = dataclasses.replace(trainer.state, stateful_callbacks=stateful)
-        scheduler = trainer.lr_scheduler and trainer.lr_scheduler.state_dict()
-        return {
-            "state": json.dumps(vars(state)),
-            "scheduler": scheduler,
-            "batch": _total_batch(trainer.args),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.restored = state

@@ -114,6 +114,27 @@ def test_fit_can_be_called_again_after_an_exception(location, unbroken):
     assert bits(model) == unbroken
 
 
+def test_it_remembers_what_it_trains(location):
+    fit(new_model(), callback := Checkpoints(location), epochs=1)
+    assert set(dir(callback)) - set(dir(keras.callbacks.Callback())) == {"_Checkpoints__stepwell"}
+    changes = {
+        r"layers.\d.rate is 0.5 here and was 0.2": lambda m: setattr(m.dropouts[0], "rate", 0.5),
+        "optimizer.learning_rate is 0.5 here": lambda m: m.compile(
+            keras.optimizers.Adam(0.5), "mse"
+        ),
+        'loss is "huber" here': lambda m: m.compile(keras.optimizers.Adam(0.2), "huber"),
+    }
+    for words, change in changes.items():
+        change(model := new_model())
+        with pytest.raises(sw.MismatchError, match=words):
+            fit(model, Checkpoints(location))
+
+    model.compile(keras.optimizers.Adam(0.2), keras.losses.MeanSquaredError())
+    halve = keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)
+    for epochs, trained in [(2, model), (3, model), (4, new_model(seed=1))]:
+        assert fit(trained, halve, Checkpoints(location), epochs=epochs).epoch == [epochs - 1]
+
+
 def test_twenty_models_save_every_epoch_and_load_their_best(tmp_path):
     held, best_epochs, kept = [], set(), []
     gc.collect()

@@ -17,6 +17,8 @@ import lightning  # noqa: E402
 import stepwell as sw  # noqa: E402
 import torch  # noqa: E402
 from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
+from lightning.pytorch.plugins.io import AsyncCheckpointIO  # noqa: E402
+from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy  # noqa: E402
 from lightning.pytorch.tuner import Tuner  # noqa: E402
 from stepwell.lightning import CheckpointIO  # noqa: E402
 
@@ -114,8 +116,66 @@ def test_it_never_trains_from_scratch_over_checkpoints(location):
     fit(CheckpointIO(location), Net(), epochs=2)
     for io in (CheckpointIO(location), outdated):
         with pytest.raises(sw.InvalidError, match=r"resume\(\)"):
-            new_trainer(io).fit(Net(1), loader())
+            new_trainer(io).fit(Net(1, {0: pytest.fail}), loader())
     assert steps_of(location) == [4, 8]
+
+
+def test_a_trainer_that_has_fitted_goes_on_without_a_path(location):
+    trainer = new_trainer(CheckpointIO(location), epochs=1)
+    trainer.fit(net := Net(), loader())
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(net, loader())
+    assert steps_of(location) == [4, 8]
+
+
+def test_every_name_for_the_latest_checkpoint_resumes_and_others_are_refused(location):
+    fit(CheckpointIO(location), Net(), epochs=1)
+    first = sw.open(location).checkpoints()[0]
+    for epoch, path in enumerate([first.path + "/", "last", location], 2):
+        net = Net(1, {epoch - 2: pytest.fail})
+        new_trainer(CheckpointIO(location), epoch).fit(net, loader(), ckpt_path=path)
+    assert bits(net) == fit(None, Net())
+
+    new_trainer(CheckpointIO(location)).test(net, loader(), ckpt_path=first.path, verbose=False)
+    assert bits(net) == fit(None, Net(), epochs=1)
+    (stock := new_trainer(None, epochs=1)).fit(Net(), loader())
+    stock.save_checkpoint("old.ckpt")
+    refused = [
+        (location, first.path, f"start_from='{first.id}'"),
+        (location, "old.ckpt", "does not start from"),
+        (f"{location}2", first.path, "not this plug-in's run"),
+    ]
+    for run, path, words in refused:
+        with pytest.raises(sw.InvalidError, match=words):
+            new_trainer(CheckpointIO(run)).fit(Net(1, {1: pytest.fail}), loader(), ckpt_path=path)
+
+
+def test_what_passes_the_plugin_by_is_named_before_the_first_step(location, capfd):
+    class OwnWay(SingleDeviceStrategy):
+        def save_checkpoint(self, *_, **__):
+            pass
+
+    sharded = new_trainer(CheckpointIO(location), strategy=ModelParallelStrategy(), devices=1)
+    wrapped = new_trainer(AsyncCheckpointIO(CheckpointIO(location)))
+    for trainer, name in [(sharded, "ModelParallelStrategy"), (wrapped, "AsyncCheckpointIO")]:
+        with pytest.raises(sw.UnsupportedError, match=name):
+            trainer.fit(Net(hooks={0: pytest.fail}), loader())
+    fit(CheckpointIO(location), Net(), epochs=1, strategy=OwnWay())
+    assert "OwnWay has its own save_checkpoint" in capfd.readouterr().err
+    fit(CheckpointIO(location), Net(), epochs=1, enable_checkpointing=False)
+    assert "checkpointing is off" in capfd.readouterr().err
+
+
+def test_other_hyperparameters_are_named(location, capfd):
+    for epochs, seed in [(1, 0), (2, 0), (3, 7)]:
+        fit(CheckpointIO(location), Net(seed), epochs=epochs)
+        assert ("hyperparameters: seed is 7 here and was 0" in capfd.readouterr().err) == bool(seed)
+
+
+def test_it_has_no_name_that_a_subclass_could_clash_with(location):
+    fit(io := CheckpointIO(location), Net(), epochs=1)
+    added = set(dir(io)) - set(dir(lightning.pytorch.plugins.TorchCheckpointIO()))
+    assert added == {"_CheckpointIO__stepwell", "__setstate__", "resume", "best"}
 
 
 def test_an_exception_fails_the_run_and_the_last_save_lands(location, stepwell):
@@ -151,7 +211,7 @@ def test_a_step_whose_first_save_failed_is_saved_again(location):
 
         def on_train_epoch_end(self):
             with pytest.raises(sw.NoSpaceError):
-                io._run.wait()
+                io._CheckpointIO__stepwell._run.wait()
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     (net := TooLargeAtFirst()).register_buffer("ballast", torch.ones(2**19))
@@ -183,6 +243,9 @@ def test_the_tuner_leaves_the_run_alone(location):
     Tuner(new_trainer(io)).lr_find(Net(), loader(), num_training=3, update_attr=False)
     assert io.resume() is None
     assert not list(Path().rglob("*.ckpt"))
+    fit(io, Net(), epochs=1)
+    Tuner(new_trainer(io)).lr_find(Net(), loader(), num_training=3, update_attr=False)
+    assert steps_of(location) == [4]
 
 
 def test_only_what_happens_in_fit_decides_how_the_run_ends(location, stepwell):

@@ -119,6 +119,8 @@ def test_two_ranks_stop_on_a_signal_and_resume(processes, stepwell, location):
     stopped, last = stepwell.ls(location)
     assert job.stdout.count(f"stopped at step {stopped['step']}") == 2
     assert (last["step"], last["ranks"]) == (40, 2)
+    alone = new_trainer(location, num_train_epochs=21, gradient_accumulation_steps=4)
+    assert alone.train().global_step == 42
 
 
 @pytest.fixture

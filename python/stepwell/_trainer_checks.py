@@ -1,0 +1,109 @@
+"""What stepwell's Trainer refuses, or warns of."""
+
+import os
+from typing import Any
+
+import transformers
+from transformers.trainer_utils import get_last_checkpoint
+from transformers.utils import is_sagemaker_mp_enabled
+
+from . import _core
+from ._errors import InvalidError, UnsupportedError
+from ._run import Run
+
+# Trainer has no public way to keep its checkpoints elsewhere.
+_OVERRIDDEN = (
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+    "_load_rng_state",
+    "_maybe_log_save_evaluate",
+    "_save_checkpoint",
+)
+# Without these it resumes as the stock Trainer does.
+_FOR_THE_DATA = ("_run_epoch", "get_resumed_dataloader", "get_batch_samples")
+_FROM_A_STOCK_CHECKPOINT = (
+    "stepwell's Trainer cannot resume from the stock Trainer's checkpoints. Finish that training "
+    "with transformers.Trainer; or, to start from its weights at step 0 with a new optimizer, load "
+    "the model with from_pretrained and leave resume_from_checkpoint out"
+)
+
+
+def check_support(trainer: Any) -> None:
+    if missing := [name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
+        raise UnsupportedError(
+            f"the Trainer of Transformers {transformers.__version__} has no {missing[0]}, "
+            "which stepwell relies on; install Transformers 5.27"
+        )
+    split = getattr(trainer.accelerator, "parallelism_config", None)
+    own_loop = "use DDP, or write the loop with stepwell.Run, which takes FSDP2"
+    modes = [
+        (trainer.is_deepspeed_enabled, "DeepSpeed", own_loop),
+        (trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled, "FSDP", own_loop),
+        (trainer.accelerator.distributed_type == "MEGATRON_LM", "Megatron-LM", own_loop),
+        (is_sagemaker_mp_enabled(), "SageMaker's model parallelism", own_loop),
+        (split and split.total_size != split.dp_replicate_size, "parallelism_config", own_loop),
+        (
+            getattr(trainer, "is_distributed_loading_by_transformers", False),
+            "a model that from_pretrained has sharded (tp_plan, distributed_config)",
+            own_loop,
+        ),
+        (trainer.model_init is not None, "model_init", "pass a model, and give each trial a run"),
+        (
+            getattr(trainer.args, "use_adaptive_entropy", False),
+            "use_adaptive_entropy",
+            "TRL keeps its coefficient in a checkpoint-N folder, so set a fixed entropy_coef",
+        ),
+    ]
+    for used, name, advice in modes:
+        if used:
+            raise UnsupportedError(f"stepwell's Trainer cannot be used with {name}; {advice}")
+
+
+def refusal_of_path(path: Any) -> InvalidError:
+    if os.path.isfile(os.path.join(str(path), "trainer_state.json")):
+        return InvalidError(f"resume_from_checkpoint is {path}, but {_FROM_A_STOCK_CHECKPOINT}")
+    return InvalidError(
+        f"train() resumes from the latest checkpoint of its run, so leave {path} out; to go back "
+        "to an earlier one, or to start from another run, put start_from in run_options"
+    )
+
+
+def check_start(output_dir: str, resume: bool | None, run: Run) -> None:
+    """Whether the step that the run has restored is the one that the script means."""
+    if resume is False and run.step > 0:
+        raise InvalidError(
+            f"resume_from_checkpoint is False, but the run is at step {run.step}; leave it out to "
+            "resume, or give the new training another location"
+        )
+    stock = get_last_checkpoint(output_dir) if os.path.isdir(output_dir) else None
+    if resume is False or stock is None or int(stock.rpartition("-")[2]) <= run.step:
+        return
+    if resume and run.step == 0:
+        raise InvalidError(
+            f"resume_from_checkpoint=True means {stock}, as the run has no checkpoint yet, but "
+            f"{_FROM_A_STOCK_CHECKPOINT}"
+        )
+    if run.rank == 0:
+        _core.warn(f"the stock Trainer's {stock} is not read; this starts at step {run.step}")
+
+
+def warn_of_what_is_not_resumed(trainer: Any, ours: type) -> None:
+    classes = type(trainer).__mro__
+    for hidden in classes[classes.index(ours) + 1 : classes.index(transformers.Trainer)]:
+        for name in vars(hidden).keys() & {name for name in _OVERRIDDEN if "load" in name}:
+            _core.warn(
+                f"{hidden.__name__}.{name} is not called, as there is no checkpoint-N folder; any "
+                "state of its own that it loads starts anew"
+            )
+    if trainer.args.dataloader_persistent_workers:
+        _core.warn(
+            "with dataloader_persistent_workers, random numbers after a resume differ from those "
+            "of an unbroken job"
+        )
+    if not trainer.accelerator.use_seedable_sampler:
+        _core.warn("without use_seedable_sampler, a resume shuffles the samples anew")
+    if missing := [name for name in _FOR_THE_DATA if not hasattr(transformers.Trainer, name)]:
+        _core.warn(
+            f"the Trainer of Transformers {transformers.__version__} has no {missing[0]}, so "
+            "random numbers after a resume in mid-epoch differ from those of an unbroken job"
+        )

@@ -1,0 +1,78 @@
+"""A Trainer's place in an epoch, with the random numbers that its data loader draws."""
+
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ._objects import GlobalGenerators
+
+
+class DataPlace:
+    """The order, and the workers' seeds, follow from the generators at the epoch's start. The
+    loader reads one batch ahead, which follows from the generators when it was last asked. So a
+    resume starts the epoch from the first, and takes the last batch again from the second."""
+
+    def __init__(self) -> None:
+        self._state: dict[str, Any] = {}
+        self._replays = 0
+
+    def state(self) -> dict[str, Any]:
+        return self._state
+
+    def begin_epoch(self, epoch: int, step: int) -> None:
+        generators = GlobalGenerators().get_state()
+        self._state = {"epoch": epoch, "step": step, "first": generators, "last": generators}
+
+    def resume(
+        self, saved: dict[str, Any], loader: Any, done: int, skip: Callable[..., Any]
+    ) -> Any:
+        """Gives a loader that `catch_up` brings past the `done` batches. `skip` loads none."""
+        self._state = dict(saved)
+        streams = isinstance(getattr(loader, "dataset", None), torch.utils.data.IterableDataset)
+        self._replays = done if streams or _workers_draw(loader) else min(done, 2)
+        GlobalGenerators().set_state(saved["first"])
+        return loader if self._replays == done else skip(loader, done - self._replays)
+
+    def catch_up(self, batches: Iterator[Any]) -> bool:
+        replays, self._replays = self._replays, 0
+        for left in range(replays, 0, -1):
+            if left == 1:
+                GlobalGenerators().set_state(self._state["last"])
+            next(batches, None)
+        return replays > 0
+
+    def watched(self, batches: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            generators = GlobalGenerators().get_state()
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            self._state["last"] = generators
+            yield batch
+
+
+def _workers_draw(loader: Any) -> bool:
+    """Whether loading moves a worker's generators, which only loading all again brings back."""
+    if not getattr(loader, "num_workers", 0):
+        return False
+    if loader.batch_sampler is None:
+        return True
+    probe = torch.utils.data.DataLoader(
+        loader.dataset,
+        batch_sampler=[*itertools.islice(loader.batch_sampler, 1)] * 2,
+        num_workers=1,
+        collate_fn=functools.partial(_generators_after, loader.collate_fn),
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+    )
+    return len(set(probe)) > 1
+
+
+def _generators_after(collate: Callable[[Any], Any], samples: Any) -> str:
+    collate(samples)
+    return json.dumps(GlobalGenerators().get_state(), default=lambda array: bytes(array).hex())
