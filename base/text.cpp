@@ -14,6 +14,7 @@
 
 #include "base/env.h"
 #include "base/error.h"
+#include "base/lines.h"
 
 namespace stepwell {
 namespace {
@@ -197,8 +198,11 @@ std::string format_shape(const Shape& shape) { return fmt::format("[{}]", fmt::j
 
 std::string join(const std::vector<std::string>& items, std::string_view separator,
                  std::size_t limit) {
-  const auto shown = std::span(items).first(std::min(items.size(), limit));
-  std::string text = fmt::to_string(fmt::join(shown, separator));
+  std::string text;
+  for (std::size_t i = 0; i < std::min(items.size(), limit); ++i) {
+    if (i > 0) text += separator;
+    text += separator.starts_with('\n') ? one_line(items[i]) : items[i];
+  }
   if (items.size() > limit) text += fmt::format("{}and {} more", separator, items.size() - limit);
   return text;
 }

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/lines.h"
 #include "base/logger.h"
 #include "base/words.h"
 #include "cli/commands.h"
@@ -75,7 +76,7 @@ class Watch {
     const bool json = arguments_.has("--json");
     if (arguments_.command.empty()) {
       print_result(json ? cli::to_json(info)
-                        : printable(fmt::format("step {}: {}\n", info.step, info.path)));
+                        : fmt::format("step {}: {}\n", info.step, one_line(info.path)));
       checkpoint.report({});
       return;
     }

@@ -39,6 +39,9 @@ class Membership {
   [[nodiscard]] std::optional<Problem> check_progress(Instant now, const std::set<int>& waiting,
                                                       Duration lead = {}) const;
 
+  // Ranks that have finished where others went on, which no waiting can mend.
+  [[nodiscard]] std::optional<Problem> check_finished_early() const;
+
  private:
   struct Member {
     bool joined = false;
@@ -61,6 +64,7 @@ class Membership {
                                                      const std::set<int>& waiting) const;
   [[nodiscard]] std::optional<Problem> check_behind(Instant now,
                                                     const std::set<int>& waiting) const;
+  [[nodiscard]] std::optional<Problem> check_left_loop(Instant now) const;
   [[nodiscard]] std::optional<Problem> check_jammed(Instant now) const;
 
   Timeouts timeouts_;

@@ -99,7 +99,7 @@ void StallWatch::tick(Instant now) {
   if (look_ && now - look_->began >= answer_time_) conclude(now);
   if (verdict_) return;
   if (auto problem = members_.check_progress(now, diagnosis_.waiting)) {
-    // One that waits for all the others is named by none of the checks.
+    // The overdue ranks may all be waiting for another.
     if (problem->culprits.empty()) problem->culprits = diagnosis_.culprits;
     fail(std::move(*problem), now);
   } else if (!look_) {

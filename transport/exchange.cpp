@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/wire.h"
 #include "transport/communicator.h"
@@ -63,7 +65,7 @@ class ExchangeCommunicator final : public Communicator {
   ExchangeCommunicator(int rank, int size, SharedExchange exchange)
       : rank_(rank), size_(size), exchange_(std::move(exchange)) {
     place_ = find_placement(rank, host_identity(),
-                            [&](const std::string& mine) { return all_gather(mine, {}); });
+                            [&](const std::string& mine) { return gather_all(mine); });
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
@@ -76,30 +78,12 @@ class ExchangeCommunicator final : public Communicator {
     return std::make_shared<ExchangeCommunicator>(*this);
   }
 
-  // The ranks that have it double in each round.
   void broadcast(std::string& message, const Poll& /*poll*/) override {
-    for (int have = 1; have < size_; have *= 2) {
-      if (rank_ < have && rank_ + have < size_) send_text(message, rank_ + have);
-      if (rank_ >= have && rank_ < 2 * have) message = receive_text(rank_ - have);
-    }
+    spread_from_first(message);
   }
 
-  std::vector<std::string> all_gather(const std::string& mine, const Poll& poll) override {
-    std::string packed;
-    if (rank_ == 0) {
-      std::vector<std::string> all{mine};
-      for (int peer = 1; peer < size_; ++peer) all.push_back(receive_text(peer));
-      packed = wire::encode(all);
-    } else {
-      send_text(mine, 0);
-    }
-    broadcast(packed, poll);
-    auto all = wire::decode<std::vector<std::string>>(packed);
-    if (!all || std::ssize(*all) != size_) {
-      throw Error(ErrorCode::kMismatch,
-                  "the ranks are out of step; all of them must make the same runs in one order");
-    }
-    return std::move(*all);
+  std::vector<std::string> all_gather(const std::string& message, const Poll& /*poll*/) override {
+    return gather_all(message);
   }
 
   std::unique_ptr<GradientSum> make_sum(const GradientOptions& options, const Poll& poll) override {
@@ -128,6 +112,39 @@ class ExchangeCommunicator final : public Communicator {
     std::string text(size, '\0');
     if (size > 0) (*exchange_)({}, {{peer, std::as_writable_bytes(std::span(text))}});
     return text;
+  }
+
+  // The ranks that have it double in each round.
+  void spread_from_first(std::string& message) const {
+    for (int have = 1; have < size_; have *= 2) {
+      if (rank_ < have && rank_ + have < size_) send_text(message, rank_ + have);
+      if (rank_ >= have && rank_ < 2 * have) message = receive_text(rank_ - have);
+    }
+  }
+
+  [[nodiscard]] static std::vector<std::string> unpack(const std::string& packed, int count) {
+    auto texts = wire::decode<std::vector<std::string>>(packed);
+    if (!texts || std::ssize(*texts) != count) {
+      throw Error(ErrorCode::kMismatch,
+                  "the ranks are out of step; all of them must make the same runs in one order");
+    }
+    return std::move(*texts);
+  }
+
+  // Up a tree, so that no rank needs a connection to all the others.
+  [[nodiscard]] std::vector<std::string> gather_all(const std::string& mine) const {
+    std::vector<std::string> held{mine};
+    int span = 1;
+    for (; span < size_ && rank_ % (2 * span) == 0; span *= 2) {
+      const int peer = rank_ + span;
+      if (peer >= size_) continue;
+      std::ranges::move(unpack(receive_text(peer), std::min(span, size_ - peer)),
+                        std::back_inserter(held));
+    }
+    std::string packed = wire::encode(held);
+    if (rank_ != 0) send_text(packed, rank_ - span);
+    spread_from_first(packed);
+    return unpack(packed, size_);
   }
 
   int rank_;
