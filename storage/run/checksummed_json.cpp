@@ -25,12 +25,12 @@ bool digits_hold(std::string_view text) {
 
 }  // namespace
 
-std::string add_checksum(std::string_view object) {
+std::string add_checksum(std::string object) {
   STEPWELL_CHECK(object.starts_with('{') && object.ends_with('}'));
-  std::string text =
-      fmt::format("{}\"{}{}\n", blank_start(), object == "{}" ? "" : ",", object.substr(1));
-  text.replace(kDigitsAt, kDigits, hash_text(text).hex());
-  return text;
+  object.replace(0, 1, blank_start() + (object == "{}" ? "\"" : "\","));
+  object += '\n';
+  object.replace(kDigitsAt, kDigits, hash_text(object).hex());
+  return object;
 }
 
 void verify_checksum(std::string_view text, std::string_view what) {

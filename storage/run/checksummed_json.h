@@ -11,7 +11,7 @@
 namespace stepwell {
 
 // `object` is the text of a JSON object with no "checksum" field. The result ends in a line feed.
-[[nodiscard]] std::string add_checksum(std::string_view object);
+[[nodiscard]] std::string add_checksum(std::string object);
 
 // Throws kDamaged, naming `what`, unless the checksum holds; kUnsupported for another algorithm.
 void verify_checksum(std::string_view text, std::string_view what);

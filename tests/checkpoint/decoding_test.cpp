@@ -35,7 +35,7 @@ std::string replaced(std::string_view text, std::string_view from, std::string_v
 }
 
 Manifest decode(std::string_view object, const std::vector<EncodedManifest::Table>& tables = {}) {
-  return decode_manifest(add_checksum(object), "m.json", [&](const FileEntry& file) {
+  return decode_manifest(add_checksum(std::string(object)), "m.json", [&](const FileEntry& file) {
     for (const auto& table : tables) {
       if (table.file.path == file.path) return table.text;
     }
@@ -70,7 +70,7 @@ TEST(ManifestText, DecodesAndEncodesTheSameBytes) {
   EXPECT_EQ(manifest.tensors[0].spec,
             (TensorSpec{"w", DType::kF16, {2, 4}, Section::kModel, {"tied"}}));
   EXPECT_EQ(manifest.tensors[1].spec.per_rank, (PerRank{1, OnResize::kKeepOwn}));
-  EXPECT_EQ(encode_manifest(manifest).text, add_checksum(kManifest));
+  EXPECT_EQ(encode_manifest(manifest).text, add_checksum(std::string(kManifest)));
 }
 
 TEST(ManifestText, UnknownFieldsAreIgnoredAtEveryLevel) {
@@ -79,7 +79,7 @@ TEST(ManifestText, UnknownFieldsAreIgnoredAtEveryLevel) {
     text = replaced(text, fmt::format(R"("{}")", key),
                     fmt::format(R"("later":{{"a":[1]}},"{}")", key));
   }
-  EXPECT_EQ(encode_manifest(decode(text)).text, add_checksum(kManifest));
+  EXPECT_EQ(encode_manifest(decode(text)).text, add_checksum(std::string(kManifest)));
 }
 
 TEST(ManifestText, WhatANewerVersionWroteIsUnsupportedNotDamaged) {

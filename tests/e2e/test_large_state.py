@@ -53,3 +53,10 @@ def test_every_rank_learns_of_damage_that_rank_0_downloads(bucket, train):
     bucket.put(key, bucket.get(key)[:-1] + b"!")
     again = train(2, ranks=3).stderr
     assert "fail their hash" in again and "resumed from step 1" in again
+
+
+@pytest.mark.parametrize(("kind", "most"), [("set_metadata", 5.4), ("set_side_file", 3)])
+def test_large_extras_take_a_few_times_their_size(processes, location, kind, most):
+    for _ in ("new", "resumed"):
+        grown = start_script(processes, "large_extras.py", location, kind).wait().stdout
+        assert 1 < float(grown) < most

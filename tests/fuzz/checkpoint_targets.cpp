@@ -77,7 +77,7 @@ bool try_file(std::string_view file) {
 
 // A manifest with no checksum, and after a zero byte its piece table. Or a rank's report.
 bool try_manifest(std::string_view input) {
-  const bool is_report = accepts([&] { (void)decode_report(input, "it"); });
+  const bool is_report = accepts([&] { (void)decode_report(std::string(input), "it"); });
   std::string text(take_until('\0', input));
   if (text.starts_with('{') && text.ends_with('}')) text = add_checksum(text);
   Manifest manifest;

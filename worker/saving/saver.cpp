@@ -1,5 +1,7 @@
 #include "worker/saving/saver.h"
 
+#include <malloc.h>
+
 #include "base/error.h"
 #include "storage/run/checkpoint/manifest_json.h"
 #include "storage/run/checkpoint/seal.h"
@@ -11,6 +13,12 @@ namespace {
 using Activity = Progress::Activity;
 
 constexpr Duration kRepeatWaitNotice = std::chrono::seconds(30);
+
+// malloc keeps what each thread frees for that thread, so with large metadata every stage of a save
+// would hold on to a copy.
+void release_copies_of(std::size_t report_bytes) {
+  if (report_bytes >= 16 * kMiB) malloc_trim(0);
+}
 
 Problem current_problem() {
   const Error error = current_error();
@@ -69,6 +77,7 @@ class Saver::Publisher {
 
     void publish(to_rank::Elected elected) {
       to_master::PublishResult result{.number = elected.number};
+      const std::size_t report_bytes = elected.reports.front().size();
       try {
         const entry::Publish entry =
             seal_checkpoint(*destination.store, env,
@@ -78,6 +87,7 @@ class Saver::Publisher {
       } catch (...) {
         result.problem = current_problem();
       }
+      release_copies_of(report_bytes);
       send(std::move(result));
     }
 
@@ -226,10 +236,12 @@ void Saver::snapshot_and_write(const Rank::Save& save, CheckpointExtras extras) 
   shard_thread_.post([shards = shards_, recorder = destination_.recorder,
                       store = destination_.store, report = link_.report(), save,
                       deferred = deferred_, hashes, late = std::move(late),
-                      extras = std::move(extras), labels = sample_.labels()] {
+                      extras = std::move(extras), labels = sample_.labels()]() mutable {
     deferred->finish();
     to_master::ShardsWritten result =
         shards->write(*store, save.begun.id, extras, save.follows_published);
+    extras = {};
+    release_copies_of(result.report.size());
     result.number = save.begun.number;
     for (const auto& window : late) ReplicaSample::fill_in(*hashes, window);
     ReplicaHashesByGroup explanation = ReplicaSample::digest(labels, *hashes, result);

@@ -5,9 +5,11 @@
 
 namespace stepwell {
 
-LargeJson::LargeJson(std::string_view text, ErrorCode code, std::string_view what) {
+LargeJson::LargeJson(std::string text, ErrorCode code, std::string_view what) {
+  // Or the parser would make a padded copy, and keep it.
+  text.reserve(text.size() + simdjson::SIMDJSON_PADDING);
   simdjson::error_code error = parser_.allocate(text.size(), kMaxJsonDepth + 1);
-  if (error == simdjson::SUCCESS) error = parser_.parse(text.data(), text.size()).get(root_);
+  if (error == simdjson::SUCCESS) error = parser_.parse(text).get(root_);
   if (error == simdjson::SUCCESS) return;
   // That says nothing about the text.
   if (error == simdjson::MEMALLOC) throw std::bad_alloc();

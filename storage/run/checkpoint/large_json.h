@@ -4,6 +4,7 @@
 #include <stepwell/error.h>
 
 #include <optional>
+#include <string>
 #include <string_view>
 
 namespace stepwell {
@@ -14,8 +15,8 @@ using JsonView = simdjson::dom::element;
 // which took half of a restore of many small tensors.
 class LargeJson {
  public:
-  // Throws as `parse_json` does.
-  LargeJson(std::string_view text, ErrorCode code, std::string_view what);
+  // Throws as `parse_json` does. The text is not kept.
+  LargeJson(std::string text, ErrorCode code, std::string_view what);
 
   // Views last as long as this object.
   [[nodiscard]] JsonView root() const { return root_; }

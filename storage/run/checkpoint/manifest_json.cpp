@@ -70,25 +70,34 @@ std::string tensor_json(const TensorEntry& tensor, const TablePlace* place) {
 }
 
 // A JSON string holds only UTF-8, and a value may be any bytes.
-std::string metadata_json(const Settings::value_type& item) {
-  const auto& [key, value] = item;
-  if (is_utf8(value)) return json_string(key) + ":" + json_string(value);
-  return fmt::format(R"({}:{{"hex":"{}"}})", json_string(key), to_hex(value));
+std::string metadata_json(const std::string& value) {
+  return is_utf8(value) ? json_string(value) : fmt::format(R"({{"hex":"{}"}})", to_hex(value));
 }
 
-// One line for each file and tensor, for grep and diff.
-std::string contents_json(const Manifest& manifest, const std::vector<FileEntry>& files,
-                          const TablePlaces& places) {
+// The object that begins with `head`, with one line for each file and tensor, for grep and diff.
+std::string contents_json(std::string head, const Manifest& manifest,
+                          const std::vector<FileEntry>& files, const TablePlaces& places) {
   std::size_t index = 0;
   const auto next_tensor = [&](const TensorEntry& tensor) {
     const auto place = places.find(index++);
     return tensor_json(tensor, place == places.end() ? nullptr : &place->second);
   };
-  return fmt::format(
-      "\"id\":{},\n\"metadata\":{{{}}},\n\"metrics\":{},\n\"files\":[\n{}],\n\"tensors\":[\n{}]",
-      json_string(manifest.id.str()), json_list(manifest.metadata, metadata_json),
-      dump_json(metrics_to_json(manifest.metrics)), json_list(files, file_json, ",\n"),
-      json_list(manifest.tensors, next_tensor, ",\n"));
+  const std::string tail =
+      fmt::format("}},\n\"metrics\":{},\n\"files\":[\n{}],\n\"tensors\":[\n{}]}}",
+                  dump_json(metrics_to_json(manifest.metrics)), json_list(files, file_json, ",\n"),
+                  json_list(manifest.tensors, next_tensor, ",\n"));
+  // Metadata can be large, so it is written once, with room for escapes, a checksum and padding.
+  std::size_t room = kKiB;
+  for (const auto& [key, value] : manifest.metadata) room += 2 * (key.size() + value.size());
+  std::string text = std::move(head);
+  text.reserve(text.size() + room + tail.size());
+  text += fmt::format("\"id\":{},\n\"metadata\":{{", json_string(manifest.id.str()));
+  for (const auto& [key, value] : manifest.metadata) {
+    text.append(json_string(key)).append(":").append(metadata_json(value)) += ',';
+  }
+  if (!manifest.metadata.empty()) text.pop_back();
+  text += tail;
+  return text;
 }
 
 TablePlaces fill_tables(const Manifest& manifest, std::size_t table_pieces,
@@ -126,8 +135,8 @@ TablePlaces fill_tables(const Manifest& manifest, std::size_t table_pieces,
 // Reads one JSON document, and blames it by name for what is missing or of the wrong kind.
 class Decoder {
  public:
-  Decoder(std::string_view text, std::string_view what, ErrorCode code)
-      : what_(what), code_(code), document_(text, code, what), root_(document_.root()) {}
+  Decoder(std::string text, std::string_view what, ErrorCode code)
+      : what_(what), code_(code), document_(std::move(text), code, what), root_(document_.root()) {}
 
   void read_head(Manifest& manifest) const {
     const std::int64_t format = number(root_, "format");
@@ -364,10 +373,10 @@ EncodedManifest encode_manifest(const Manifest& manifest, std::size_t table_piec
   const TablePlaces places = fill_tables(manifest, table_pieces, encoded.tables);
   std::vector<FileEntry> files = manifest.files;
   for (const auto& table : encoded.tables) files.push_back(table.file);
-  encoded.text = add_checksum(fmt::format(
-      R"({{"format":{},"requires":[{}],"run":{},"step":{},"ranks":{},{}}})", kManifestFormat,
-      places.empty() ? "" : json_string(kTablesFeature), json_string(manifest.run_id),
-      manifest.id.step, manifest.ranks, contents_json(manifest, files, places)));
+  std::string head = fmt::format(R"({{"format":{},"requires":[{}],"run":{},"step":{},"ranks":{},)",
+                                 kManifestFormat, places.empty() ? "" : json_string(kTablesFeature),
+                                 json_string(manifest.run_id), manifest.id.step, manifest.ranks);
+  encoded.text = add_checksum(contents_json(std::move(head), manifest, files, places));
   return encoded;
 }
 
@@ -380,7 +389,7 @@ Manifest decode_manifest(std::string_view text, std::string_view what,
   verify_checksum(text, what);
   Manifest manifest;
   const TablePlaces places = [&] {
-    const Decoder decoder(text, what, ErrorCode::kDamaged);
+    const Decoder decoder(std::string(text), what, ErrorCode::kDamaged);
     decoder.read_head(manifest);
     return decoder.read_contents(manifest);
   }();
@@ -389,13 +398,12 @@ Manifest decode_manifest(std::string_view text, std::string_view what,
   return manifest;
 }
 
-std::string encode_report(const Manifest& part) {
-  return "{" + contents_json(part, part.files, {}) + "}";
-}
+std::string encode_report(const Manifest& part) { return contents_json("{", part, part.files, {}); }
 
-Manifest decode_report(std::string_view text, std::string_view what) {
+Manifest decode_report(std::string text, std::string_view what) {
   Manifest part;
-  if (!Decoder(text, what, ErrorCode::kInvalid).read_contents(part).empty()) {
+  const Decoder decoder(std::move(text), what, ErrorCode::kInvalid);
+  if (!decoder.read_contents(part).empty()) {
     throw make_error(ErrorCode::kInvalid, "{} is malformed: it refers to a piece table", what);
   }
   return part;

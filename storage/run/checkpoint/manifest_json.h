@@ -37,6 +37,6 @@ using TableReader = std::function<std::string(const FileEntry&)>;
 // A rank's report is the id, files, tensors, metadata and metrics that it adds to a manifest.
 // Decoding checks only the form, and throws kInvalid.
 [[nodiscard]] std::string encode_report(const Manifest& part);
-[[nodiscard]] Manifest decode_report(std::string_view text, std::string_view what);
+[[nodiscard]] Manifest decode_report(std::string text, std::string_view what);
 
 }  // namespace stepwell

@@ -68,7 +68,7 @@ Settings read_metadata(JsonView json) {
 
 SafetensorsHeader parse_header(std::string_view text, std::uint64_t data_size) {
   if (!text.starts_with('{')) refuse("its header does not start with '{'");
-  const LargeJson json(text, ErrorCode::kDamaged, "its header");
+  const LargeJson json(std::string(text), ErrorCode::kDamaged, "its header");
   const simdjson::dom::object fields = json.root().get_object().value_unsafe();
   SafetensorsHeader header;
   header.size = kLengthSize + text.size();

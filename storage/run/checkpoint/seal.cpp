@@ -22,8 +22,8 @@ class Merger {
   explicit Merger(const SealRequest& request)
       : manifest_{request.run_id, request.id, static_cast<int>(request.reports.size())} {}
 
-  void add(int rank, const std::string& report) {
-    Manifest part = decode_report(report, fmt::format("the report of rank {}", rank));
+  void add(int rank, std::string report) {
+    Manifest part = decode_report(std::move(report), fmt::format("the report of rank {}", rank));
     if (part.id != manifest_.id) {
       throw make_error(ErrorCode::kInvalid, "the report of rank {} is for {}, not {}", rank,
                        part.id.str(), manifest_.id.str());
@@ -191,11 +191,11 @@ entry::Publish publish_entry(const Manifest& manifest, std::string_view text, in
   return publish;
 }
 
-entry::Publish seal_checkpoint(Store& store, const Env& env, const SealRequest& request) {
+entry::Publish seal_checkpoint(Store& store, const Env& env, SealRequest request) {
   const AbsenceWait wait(store, env);
   Merger merger(request);
   for (std::size_t rank = 0; rank < request.reports.size(); ++rank) {
-    merger.add(static_cast<int>(rank), request.reports[rank]);
+    merger.add(static_cast<int>(rank), std::move(request.reports[rank]));
   }
   Manifest manifest = merger.take();
   check_manifest(manifest);

@@ -20,8 +20,7 @@ struct SealRequest {
 // outwaiting the store's `absence_lag`, then durably writes the Hugging Face index, piece tables
 // and the manifest. Their bytes do not depend on the writer, and two writers may do this at once.
 // Throws kInvalid if the pieces do not tile, and kStorage for a file that it cannot see.
-[[nodiscard]] entry::Publish seal_checkpoint(Store& store, const Env& env,
-                                             const SealRequest& request);
+[[nodiscard]] entry::Publish seal_checkpoint(Store& store, const Env& env, SealRequest request);
 
 // What the log says of a checkpoint with this manifest, whose stored text is `text`.
 [[nodiscard]] entry::Publish publish_entry(const Manifest& manifest, std::string_view text,
