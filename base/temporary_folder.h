@@ -4,9 +4,12 @@
 #include <string>
 #include <string_view>
 
+#include "base/descriptor.h"
+
 namespace stepwell {
 
-// A new folder in TMPDIR, which goes with this object.
+// A new folder in TMPDIR, which goes with this object, or if the process is killed, when the user's
+// next one is made on this host.
 class TemporaryFolder {
  public:
   // `purpose`, such as "a local copy of a checkpoint", is for the error.
@@ -23,6 +26,7 @@ class TemporaryFolder {
  private:
   std::string purpose_;
   std::filesystem::path path_;
+  Descriptor lock_;
 };
 
 }  // namespace stepwell

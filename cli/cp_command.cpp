@@ -3,13 +3,13 @@
 
 #include <algorithm>
 #include <array>
-#include <csignal>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/lines.h"
 #include "base/words.h"
+#include "cli/clean_up_signals.h"
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "cli/progress.h"
@@ -81,7 +81,7 @@ int cp(const Arguments& arguments) {
   if (arguments.has("--step") && arguments.text("--step").empty()) {
     throw invalid("--step is empty; give latest, best, a step or an id");
   }
-  const StopSignals signals({SIGINT, SIGTERM});
+  const StopSignals signals(signals_to_clean_up_after());
   Progress bar;
   bar.start(0);
   const auto started = Progress::Clock::now();

@@ -2,13 +2,13 @@
 #include <stepwell/run.h>
 
 #include <array>
-#include <csignal>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/lines.h"
 #include "base/words.h"
+#include "cli/clean_up_signals.h"
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "tools/doctor/doctor.h"
@@ -93,13 +93,6 @@ std::string to_text(const Checkup& diagnosis) {
                         warnings > 0 ? ", with " + count_of(warnings, "warning") : "");
   }
   return text;
-}
-
-std::vector<int> signals_to_clean_up_after() {
-  struct sigaction hangup{};
-  sigaction(SIGHUP, nullptr, &hangup);
-  if (hangup.sa_handler == SIG_IGN) return {SIGINT, SIGTERM};  // under nohup
-  return {SIGINT, SIGTERM, SIGHUP};
 }
 
 int doctor(const Arguments& arguments) {

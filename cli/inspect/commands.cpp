@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 #include <stepwell/reader.h>
+#include <stepwell/run.h>
 
 #include "base/lines.h"
+#include "cli/clean_up_signals.h"
 #include "cli/inspect/render.h"
 #include "cli/inspect/status_screen.h"
 #include "cli/output.h"
@@ -54,10 +56,18 @@ int export_model(const Arguments& arguments) {
   if (folder.empty() || folder.find("://") != std::string::npos) {
     throw Error(ErrorCode::kInvalid, fmt::format("DIR must be a local folder, not '{}'", folder));
   }
-  RunReader reader(arguments.text("RUN"));
-  const Checkpoint checkpoint = reader.open(arguments.text("--step", "latest"));
-  checkpoint.export_to(folder, arguments.has("--overwrite"));
-  const CheckpointInfo& info = checkpoint.info();
+  const StopSignals signals(signals_to_clean_up_after());
+  CheckpointInfo info;
+  try {
+    RunReader reader(arguments.text("RUN"),
+                     {.interrupted = [&] { return signals.received() != 0; }});
+    const Checkpoint checkpoint = reader.open(arguments.text("--step", "latest"));
+    checkpoint.export_to(folder, arguments.has("--overwrite"));
+    info = checkpoint.info();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kInterrupted) throw;
+    return 128 + signals.received();
+  }
   print_result(
       arguments.has("--json")
           ? export_to_json(info, std::filesystem::absolute(folder).lexically_normal())

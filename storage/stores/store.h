@@ -56,6 +56,9 @@ struct ListOptions {
 // A call that fails throws kStorage, kTimeout, kDenied or kNoSpace, or kInvalid for a location that
 // can never work (no such bucket). A failure never means "absent", and a write that threw may have
 // landed or may still land. On NFS an "absent" can be stale for up to `absence_lag`.
+//
+// A folder that has been used and is then moved or deleted is not made again: writes throw
+// kNotFound.
 class Store {
  public:
   enum class Created { kYes, kAlreadyExists };
@@ -94,10 +97,15 @@ class Store {
   }
 
   // As `write`, with the content of `from`, which the store need not be sent again. Either can then
-  // be removed without the other. False if `from` is absent.
+  // be removed without the other, and the new one is as young as if it had been written. False if
+  // `from` is absent.
   [[nodiscard]] virtual bool duplicate(std::string_view /*from*/, std::string_view /*key*/) {
     return false;
   }
+
+  // Makes an object new in the eyes of whatever deletes by age, if this store can. That changes
+  // its `version`. False if it is absent.
+  [[nodiscard]] virtual bool touch(std::string_view key) { return size(key).has_value(); }
 
   // A whole object, or nothing if it is absent. Throws kDamaged if it is longer than `limit`.
   [[nodiscard]] virtual std::optional<std::string> read(std::string_view key,
@@ -118,6 +126,10 @@ class Store {
   // Removes what the store itself left under a folder that nobody needs any more: temporary files,
   // unfinished uploads and empty folders, that one included. Objects stay.
   virtual void tidy(std::string_view folder) = 0;
+
+  // Removes the temporary files that killed writers left in `folder` itself. A live writer whose
+  // file goes begins again.
+  virtual void remove_temporaries(std::string_view /*folder*/) {}
 
   // Makes durable the names that others have created in `folder` and that are visible here.
   virtual void sync(std::string_view folder) = 0;

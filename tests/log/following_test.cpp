@@ -243,6 +243,7 @@ TEST_F(FollowingTest, ARunThatIsDeletedOrReplacedIsSaidToBe) {
   Following follower(view(), {});
   std::filesystem::remove_all(location);
   EXPECT_TRUE(throws(ErrorCode::kNotFound, {"deleted", location}, [&] { return follower.next(); }));
+  store = open_store(location, env);
   start_job().save(1);
   EXPECT_TRUE(throws(ErrorCode::kNotFound, {"replaced"}, [&] { return follower.next(); }));
   EXPECT_LT(clock->elapsed(), 1s);

@@ -187,16 +187,6 @@ TEST_F(LogTest, AGapAtTheEndForbidsWritingButNotReading) {
   EXPECT_EQ(log.state().sequence, 8);
 }
 
-TEST_F(LogTest, AClaimNoticesAGapThatASummarySkips) {
-  for (int remote = 0; remote < 2; ++remote) {
-    if (remote == 1) use_bucket();
-    fill(start_job(), 40);
-    store->remove({entry_key(7)});
-    EXPECT_EQ(read_state().checkpoints.size(), 39);
-    EXPECT_TRUE(throws(ErrorCode::kDamaged, {"000000000007.json"}, [&] { start_job(); }));
-  }
-}
-
 TEST_F(LogTest, ABadSummaryLeavesWhatPrecedesIt) {
   use_bucket();
   fill(start_job(), 100);
@@ -232,6 +222,7 @@ TEST_F(LogTest, NothingIsAppendedToARunThatWasDeletedOrReplaced) {
   const auto attempt = [&] { return publish_checkpoint(job.log, publish); };
   std::filesystem::remove_all(location);
   EXPECT_TRUE(throws(ErrorCode::kNotOwner, {"deleted"}, attempt));
+  store = open_store(location, env);
   Job& other = start_job();
   EXPECT_TRUE(throws(ErrorCode::kNotOwner, {"replaced"}, attempt));
   other.save(5);

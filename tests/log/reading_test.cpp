@@ -260,6 +260,7 @@ TEST_F(ReadingTest, StatusSaysWhatIsGoingOn) {
   shows(State::kStopped, "stopped");
   fs::remove_all(location);
   shows(State::kAbsent, "no run at " + location);
+  store = open_store(location, env);
   start_job().finish();
   shows(State::kCompleted, "completed at step 99");
 }

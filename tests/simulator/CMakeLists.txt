@@ -67,3 +67,10 @@ plant(ignoring_pins storage/run/log/legality.cpp "pin.id != id" "true")
 
 planted_bug(no_sharing ".* went to two evaluators")
 plant(no_sharing storage/run/log/legality.cpp "return taken_by(evaluator, id) == nullptr &&" "return true ||")
+
+planted_bug(no_renewal ".* was purged though the newest checkpoint needs it")
+plant(no_renewal tests/simulator/faulty_store.cpp "object != nullptr && is_local()" "false")
+
+planted_bug(trusting_free_numbers "(a job was told that|.* was deleted without|.* was told that|.* lost .* though no pin)")
+plant(trusting_free_numbers storage/run/log/log_cursor.cpp "if (!saw_end_lately()) find_gap_at_end()"
+      "if (!opened_) find_gap_at_end()")

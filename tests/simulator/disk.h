@@ -13,6 +13,7 @@ struct Object {
   std::shared_ptr<const std::string> content;
   std::uint64_t size = 0;  // filler has a size, but its content is not kept
   const Process* author = nullptr;
+  Instant touched_at;
   bool durable = false;
   std::array<Instant, kHosts> visible_at{};  // until then, that host is told that it is absent
 };

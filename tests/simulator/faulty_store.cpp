@@ -43,6 +43,7 @@ bool land(World& world, const Process& author, const Write& write) {
   object.content = write.content;
   object.size = write.size;
   object.author = &author;
+  object.touched_at = world.now();
   object.durable = !world.climate.local;
   for (int host = 0; !exists && host < kHosts; ++host) {
     if (host == author.host || world.calm() || world.random.one_in(2)) continue;
@@ -90,6 +91,12 @@ class FaultyStore final : public Store {
   [[nodiscard]] std::optional<std::uint64_t> size(std::string_view key) override {
     const Object* object = look_up(key);
     return object != nullptr ? std::optional(object->size) : std::nullopt;
+  }
+
+  [[nodiscard]] bool touch(std::string_view key) override {
+    Object* object = look_up(key);
+    if (object != nullptr && is_local()) object->touched_at = world_.now();
+    return object != nullptr;
   }
 
   [[nodiscard]] std::vector<ListItem> list(std::string_view folder,
@@ -175,7 +182,7 @@ class FaultyStore final : public Store {
     if (world_.strikes(world_.climate.failed_reads)) refuse("reads that failed", key);
   }
 
-  const Object* look_up(std::string_view key) {
+  Object* look_up(std::string_view key) {
     ask(key);
     const auto found = world_.disk.find(key);
     const bool seen = found != world_.disk.end() && visible(found->second);

@@ -63,7 +63,29 @@ class History {
     if (!complete && world_.oracle.has_run() && world_.strikes(visitors_)) {
       random_.pick({start_reader, start_reader, start_reader, start_follower, start_gc})(world_);
     }
+    if (world_.climate.purge_age > Duration::zero()) purge();
     world_.scheduler.after(random_.up_to(world_.units(4)), nullptr, [this] { supervise(); });
+  }
+
+  // As a scratch file system does: a scan finds the old files, and they go later, in any order.
+  // The limit spares the newest checkpoint, and the run must then be whole.
+  void purge() {
+    const Instant limit =
+        std::min(world_.now() - world_.climate.purge_age, world_.oracle.newest_saved_at());
+    for (const auto& [key, object] : world_.disk) {
+      if (!key.starts_with("log/") || object.touched_at >= limit || !doomed_.insert(key).second)
+        continue;
+      const Duration delay =
+          world_.climate.absence_lag + random_.up_to(world_.units(random_.pick({1, 200})));
+      world_.scheduler.after(delay, nullptr, [this, key = key, limit] {
+        doomed_.erase(key);
+        const auto found = world_.disk.find(key);
+        if (over_ || found == world_.disk.end() || found->second.touched_at >= limit) return;
+        world_.trace("the purge takes {}", key);
+        world_.disk.erase(found);
+        world_.oracle.purged(key);
+      });
+    }
   }
 
   void start_job(RunOptions options) {
@@ -82,7 +104,9 @@ class History {
   void cause_incident() {
     Job& job = jobs_.back();
     const int rank = random_.between(0, job.size() - 1);
-    switch (random_.between(1, 8)) {
+    // Under a purge, zombies are what is dangerous, if they sleep until their next number is free.
+    const bool purges = world_.climate.purge_age > Duration::zero();
+    switch (purges && random_.one_in(2) ? 6 : random_.between(1, 8)) {
       case 1:
         world_.count("ranks killed");
         world_.scheduler.kill(job.rank(rank).process());
@@ -99,7 +123,8 @@ class History {
         break;
       case 6: {
         // A zombie: suspended for long enough to be replaced, and then it carries on.
-        const Duration time = world_.units(random_.between(5, 40));
+        const Duration time =
+            world_.units(purges ? random_.between(20, 120) : random_.between(5, 40));
         for (int each = 0; each < job.size(); ++each) world_.freeze(job.rank(each).process(), time);
         start_rival();
         break;
@@ -115,6 +140,7 @@ class History {
   int visitors_ = random_.pick({0, 3, 6, 12});
   RunOptions options_;
   std::deque<Job> jobs_;
+  std::set<std::string> doomed_;  // keys that the purge has found
   bool over_ = false;
 };
 

@@ -79,6 +79,22 @@ void Oracle::power_was_lost() {
   for (const Entry& entry : entries_) apply(entry);
 }
 
+void Oracle::purged(const std::string& key) {
+  world_.count("log entries purged");
+  purged_.insert(key);
+  for (std::size_t at = entries_.size(); at > 0; at = entries_[at - 1].builds_on) {
+    if (key == log_key(at)) world_.fail("{} was purged though the newest checkpoint needs it", key);
+  }
+}
+
+Instant Oracle::newest_saved_at() const {
+  // The last entry may yet be lost with the power.
+  for (std::size_t at = entries_.size(); at > 0; --at) {
+    if (entries_[at - 1].kind == "publish" && is_durable(at)) return entries_[at - 1].saved_at;
+  }
+  return {};
+}
+
 void Oracle::job_was_told_published(const std::string& id) {
   const std::optional<std::size_t> sequence = find("publish", id);
   if (!sequence || !is_durable(*sequence)) {
@@ -111,19 +127,32 @@ bool Oracle::completed_at(std::int64_t step) const {
 }
 
 void Oracle::logging(const std::string& key, std::string_view text, const Process& author) {
+  // A stalled writer can fill a purged number. That is no entry, so whoever acts on it is caught.
+  if (purged_.contains(key)) {
+    world_.count("purged numbers filled again");
+    has_strays_ = true;
+    return;
+  }
   if (key != log_key(entries_.size() + 1)) {
     world_.fail("{} does not follow the log's {} entries", key, entries_.size());
   } else if (!entries_.empty() && !is_durable(entries_.size())) {
     world_.fail("{} was written though the entry before it is not durable", key);
   }
   const std::size_t summary = text.find(R"("summary":)");
-  if (summary != kNowhere) world_.count("summaries");
+  std::size_t builds_on = entries_.size();
+  if (summary != kNowhere) {
+    world_.count("summaries");
+    const std::string_view span = after(text, R"("summary":{"after":)");
+    builds_on = span.empty() ? 0 : static_cast<std::size_t>(number_at(span));
+    if ((entries_.size() + 1) % 32 != 0) world_.fail("{} has a summary out of turn", key);
+  }
   text = text.substr(0, summary);
 
   Entry entry{.kind = std::string(text_after(text, R"("kind":")")),
               .owner = std::string(text_after(text, R"("owner":")")),
               .id = std::string(text_after(text, R"("id":")")),
-              .author = &author};
+              .author = &author,
+              .builds_on = builds_on};
   if (entry.kind == "publish" || entry.kind == "abandon") entry.owner = owner_of(entry.id);
   if (entry.kind == "pin" || entry.kind == "unpin") entry.pin = text_after(text, R"("pin":")");
   if (entry.kind == "pin") entry.evaluator = text_after(text, R"("evaluator":")");
@@ -141,6 +170,10 @@ void Oracle::logging(const std::string& key, std::string_view text, const Proces
     }
   }
   check_entry(entry, text);
+  if (const auto manifest = disk_.find("steps/" + entry.id + "/manifest.json");
+      manifest != disk_.end()) {
+    entry.saved_at = manifest->second.touched_at;
+  }
   count(entry);
   apply(entry);
   entries_.push_back(std::move(entry));

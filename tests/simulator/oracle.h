@@ -25,12 +25,15 @@ class Oracle {
 
   // Called after it has.
   void power_was_lost();
+  void purged(const std::string& key);
 
   void job_was_told_published(const std::string& id);
   void reader_was_told_retired(const std::string& id, const Process& reader, bool could_pin);
   void reader_listed(const std::set<std::string>& ids);
 
   [[nodiscard]] bool completed_at(std::int64_t step) const;
+  [[nodiscard]] Instant newest_saved_at() const;
+  [[nodiscard]] bool has_strays() const { return has_strays_; }
   [[nodiscard]] bool has_run() const { return !entries_.empty(); }
 
  private:
@@ -43,6 +46,8 @@ class Oracle {
     std::vector<std::string> retired;
     bool flag = false;  // a pin has lapsed, a job has completed, or a resume was a roll-back
     const Process* author = nullptr;
+    std::size_t builds_on = 0;  // the entry before, or an earlier one if it has a summary
+    Instant saved_at;           // of a checkpoint's manifest
   };
 
   struct State {
@@ -81,6 +86,8 @@ class Oracle {
   const Disk& disk_;
   std::vector<Entry> entries_;
   State state_;
+  std::set<std::string> purged_;
+  bool has_strays_ = false;
   std::map<std::string, Renewals> renewals_;  // by pin
 };
 

@@ -29,6 +29,11 @@ Climate::Climate(Random& random) : local(!random.one_in(4)), unit(local ? 20ms :
   steps = random.between(2, 4);
   if (random.one_in(40)) steps = random.between(8, 20);
   if (random.one_in(1000)) steps = random.between(40, 80);
+  if (local && random.one_in(20)) {
+    // No entry can go before there is a summary.
+    steps = random.between(18, 28);
+    purge_age = absence_lag + random.between(6, 12) * unit;
+  }
   calm_at += random.between(3, 10) * steps * unit;
   const auto rate = [&](int often) { return random.pick({0, 0, often, 4 * often}); };
   crashes = rate(15);

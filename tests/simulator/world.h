@@ -17,6 +17,7 @@ struct Climate {
   bool local = true;  // a file system, not a bucket
   Duration unit{0};   // all other times are multiples of this
   Duration absence_lag{0};
+  Duration purge_age{0};  // older log entries are deleted; 0 for never
   std::int64_t steps = 0;
   Instant calm_at;  // no fault begins later
 

@@ -110,9 +110,9 @@ TEST_P(StoreContract, ADuplicateOutlivesItsSource) {
   EXPECT_EQ(store->version("a b/file+1"), std::nullopt);
   EXPECT_FALSE(store->duplicate("a b/file+1", "c/d/file"));
   store->write("a b/file+1", MemorySource(content.bytes()));
+  ASSERT_TRUE(store->duplicate("a b/file+1", "c/d/file"));
   const auto version = store->version("a b/file+1");
   ASSERT_TRUE(version);
-  ASSERT_TRUE(store->duplicate("a b/file+1", "c/d/file"));
   EXPECT_EQ(store->version("a b/file+1"), version);
 
   store->write("a b/file+1", MemorySource(content.bytes().first(kMiB)));

@@ -219,6 +219,7 @@ TEST_F(Posix, AFolderTidiedAwayAtAnyMomentIsMadeAgain) {
   const auto other = open_store(root.string(), env);
   for (int moment = 0, calls = 1; moment < calls; ++moment) {
     calls = 0;
+    store = open_store(root.string(), env);
     const SystemCallHook hook([&](const SystemCall& call) {
       if (calls++ == moment) other->tidy("");
       return call.perform();

@@ -57,6 +57,9 @@ class FaultyStore final : public Store {
   [[nodiscard]] std::optional<std::uint64_t> size(std::string_view key) override {
     return sees({"size", key}) ? inner_->size(key) : std::nullopt;
   }
+  [[nodiscard]] bool touch(std::string_view key) override {
+    return sees({"touch", key}) && inner_->touch(key);
+  }
   [[nodiscard]] std::vector<ListItem> list(std::string_view folder,
                                            const ListOptions& options) override {
     begin({"list", folder});
@@ -70,6 +73,7 @@ class FaultyStore final : public Store {
     begin({"tidy", folder});
     inner_->tidy(folder);
   }
+  void remove_temporaries(std::string_view folder) override { inner_->remove_temporaries(folder); }
   void sync(std::string_view folder) override {
     begin({"sync", folder});
     inner_->sync(folder);

@@ -10,9 +10,9 @@
 #include "storage/run/reading/run_view.h"
 #include "storage/run/reading/status.h"
 #include "storage/run/retention/pin.h"
+#include "storage/run/salvage/log_remains.h"
+#include "storage/run/salvage/salvage.h"
 #include "tools/copy/destination.h"
-#include "tools/copy/log_remains.h"
-#include "tools/copy/salvage.h"
 #include "tools/copy/transfer.h"
 
 namespace stepwell {
@@ -73,6 +73,7 @@ class Copier {
       options_.salvage ? salvage_source() : open_source();
       (void)select();
       destination_.emplace(transfer_.to, env_, true_place(*transfer_.from), source_);
+      remove_leftovers();
       for (int round = 1; !copy_round() && round < kMaxRounds; ++round) {
         env_.log.info("the source has moved on, so its newer checkpoints are copied");
       }
@@ -86,9 +87,17 @@ class Copier {
   }
 
  private:
+  // Of an earlier copy that was killed. Its checkpoint may have left the source since.
+  void remove_leftovers() {
+    Store& to = *transfer_.to;
+    for (const char* folder : {"log", "live", "jobs"}) to.remove_temporaries(folder);
+    if (!destination_->state().claim) return;
+    for (const char* folder : {"steps", "curves"}) to.tidy(folder);
+  }
+
   void open_source() {
     view_->with_log([&](RunLog& log) {
-      source_ = log.check_listing();
+      source_ = log.look_past_end();
       log.require_writable();
     });
     if (!source_.checkpoints.empty()) return;
@@ -175,10 +184,7 @@ class Copier {
     const std::uint64_t bytes_after = progress_.checked_bytes + published.bytes;
     progress_.step = published.id.step;
     count(0, 0);
-    const bool carries_on = first_ && destination_->state().claim;
     destination_->claim(published.id.owner, source_);
-    if (carries_on) transfer_.to->tidy(published.id.folder());
-    first_ = false;
     const std::optional<Cause> loss =
         note_loss(published.id, [&] { transfer_.copy(published, destination_->state()); });
     if (loss) {
@@ -266,8 +272,7 @@ class Copier {
   std::optional<Destination> destination_;
   std::map<std::string, Lease> leases_;  // by id
   std::set<std::string> handled_;        // ids
-  bool first_ = true;
-  std::mutex progress_mutex_;  // for the stores' threads, which end with each call
+  std::mutex progress_mutex_;            // for the stores' threads, which end with each call
   CopyProgress progress_;
 };
 

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "storage/run/salvage/left_out.h"
+
 namespace stepwell {
 
 struct CopyProgress {
@@ -29,18 +31,7 @@ struct CopyOptions {
 };
 
 struct CopyResult {
-  struct Left {
-    enum class Cause {
-      kDamaged,
-      kRetired,      // retention removed it from the source
-      kUnpublished,  // a folder that never became a checkpoint of this run
-      kOutOfOrder,   // an earlier copy went past it, and a run's order is fixed
-    };
-
-    std::string id;
-    Cause cause = Cause::kDamaged;
-    std::string message;
-  };
+  using Left = LeftOut;
 
   std::string source;  // both as an absolute path or a URL
   std::string destination;

@@ -170,7 +170,7 @@ void Destination::require_own_copy(const RunState& source) {
     return make_error(ErrorCode::kInvalid, "cannot copy to {}: {}; give a new location",
                       store_->url(""), why);
   };
-  log_.check_listing();
+  log_.look_past_end();
   try {
     log_.require_writable();
     if (!state().claim) require_no_orphans(*store_, log_, env_);

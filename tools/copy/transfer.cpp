@@ -76,7 +76,8 @@ void place_file(const Transfer& transfer, const FileEntry& file, bool held,
                 const std::function<std::unique_ptr<ByteSource>()>& open) {
   const Transfer::Count& count = transfer.count;
   if (const auto size = transfer.to->size(file.path); size || held) {
-    if (size == file.size && reads_back(transfer, file, [&](std::uint64_t) { count(0, 0); })) {
+    if (size == file.size && reads_back(transfer, file, [&](std::uint64_t) { count(0, 0); }) &&
+        transfer.to->touch(file.path)) {
       return count(file.size, file.size);
     }
     if (held) throw not_as_written(*transfer.to, file.path);

@@ -133,9 +133,10 @@ class TrialAttempt {
   }
 
   TrialReport run_command() {
+    bear([&] { store_->remove_temporaries("trial"); });
     const Instant began = site_.env.clock->now();
     const Invocation invocation =
-        trial_invocation(order_, store_->url(""), store_->size(entry_key(1)).has_value(), slot_);
+        trial_invocation(order_, store_->url(""), has_entries(*store_), slot_);
     std::optional<TrialProcess> process;
     try {
       process.emplace(invocation, earlier_output());

@@ -23,6 +23,7 @@ class FolderStore final : public Store {
   void write(std::string_view key, const ByteSource& source) override {
     root_->write(full(key), source);
   }
+  bool touch(std::string_view key) override { return root_->touch(full(key)); }
   std::optional<std::string> read(std::string_view key, std::uint64_t limit) override {
     return root_->read(full(key), limit);
   }
@@ -42,6 +43,9 @@ class FolderStore final : public Store {
   }
 
   void tidy(std::string_view folder) override { root_->tidy(full(folder)); }
+  void remove_temporaries(std::string_view folder) override {
+    root_->remove_temporaries(full(folder));
+  }
   void sync(std::string_view folder) override {
     if (syncing_ == Syncing::kYes) root_->sync(full(folder));
   }

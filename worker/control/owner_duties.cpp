@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "storage/run/log/log_files.h"
 #include "storage/run/ownership/claim.h"
 #include "storage/run/ownership/settle.h"
 #include "storage/run/retention/collector.h"
@@ -54,6 +55,7 @@ class OwnerDuties::Shared {
       if (collection_wanted.exchange(false) || held_back_) {
         held_back_ = true;  // stays set if the round throws
         held_back_ = collector_.collect().pending;
+        watch_for_purge();
       }
     });
   }
@@ -88,6 +90,24 @@ class OwnerDuties::Shared {
   std::atomic<bool> collection_wanted = false;
 
  private:
+  // The newest checkpoint is safe from a purge by age, but the user may count on older ones.
+  void watch_for_purge() {
+    constexpr std::size_t kListed = 8;
+    if (warned_of_purge_) return;
+    if (oldest_entry_.empty()) {
+      const std::vector<std::int64_t> entries = list_entries(*store_, 0, kListed);
+      if (!entries.empty()) oldest_entry_ = entry_key(entries.front());
+    } else if (!store_->size(oldest_entry_)) {
+      log_.confirm_head();
+      warned_of_purge_ = true;
+      env_.log.warn(
+          "{} is gone, so something deletes this run's old files, as a purge by age does. The job "
+          "goes on, but its older checkpoints can go the same way; keep those that you need "
+          "elsewhere, with `stepwell cp`",
+          store_->url(oldest_entry_));
+    }
+  }
+
   // A duty that fails is tried again later, and only the first failure of a series is logged.
   template <typename Duty>
   void attempt(std::string_view what, bool& failing, Duty duty) {
@@ -120,6 +140,8 @@ class OwnerDuties::Shared {
   Collector collector_;
   bool held_back_ = false;
   bool retention_failing_ = false;
+  std::string oldest_entry_;  // as this job found the log
+  bool warned_of_purge_ = false;
 };
 
 OwnerDuties::OwnerDuties(std::shared_ptr<Store> store, Env env, const entry::Claim& claim,

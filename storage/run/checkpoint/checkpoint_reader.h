@@ -73,8 +73,8 @@ class CheckpointReader {
 [[nodiscard]] std::vector<TensorInfo> list_tensors(const Manifest& manifest);
 
 // Writes one model.safetensors and the side files, in bounded memory. Each appears whole or not at
-// all. Throws kInvalid if one exists, unless `overwrite`.
+// all. Throws kInvalid if one exists, unless `overwrite`. It can be interrupted through `env`.
 void export_checkpoint(CheckpointReader& reader, const std::filesystem::path& folder,
-                       bool overwrite);
+                       bool overwrite, const Env& env = Env::system());
 
 }  // namespace stepwell

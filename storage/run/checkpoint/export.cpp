@@ -17,7 +17,7 @@ constexpr std::uint64_t kExportChunk = 32 * kMiB;
 // weights give equal files however they were sharded.
 class JoinedModel final : public ByteSource {
  public:
-  explicit JoinedModel(CheckpointReader& reader) : reader_(reader) {
+  JoinedModel(CheckpointReader& reader, const Clock& clock) : reader_(reader), clock_(clock) {
     const std::vector<TensorEntry>& all = reader.manifest().tensors;
     for (std::size_t i = 0; i < all.size(); ++i) {
       if (all[i].spec.section == Section::kModel && !all[i].spec.per_rank) tensors_.push_back(i);
@@ -44,6 +44,7 @@ class JoinedModel final : public ByteSource {
   [[nodiscard]] std::uint64_t preferred_read_size() const override { return kExportChunk; }
 
   void read_at(std::uint64_t offset, MutableBytes out) const override {
+    clock_.sleep(Duration::zero());  // where an interruption shows
     const Bytes header = bytes_of(layout_.header);
     if (offset < header.size()) {
       std::copy_n(header.data() + offset, std::min(out.size(), header.size() - offset), out.data());
@@ -64,6 +65,7 @@ class JoinedModel final : public ByteSource {
 
  private:
   CheckpointReader& reader_;
+  const Clock& clock_;
   std::vector<std::size_t> tensors_;
   ShardLayout layout_;
   mutable std::mutex mutex_;
@@ -82,9 +84,11 @@ void refuse_checkpoint_folder(const Store& target) {
 
 }  // namespace
 
-void export_checkpoint(CheckpointReader& reader, const fs::path& folder, bool overwrite) {
-  const auto target = open_store(folder.string(), Env::system());
+void export_checkpoint(CheckpointReader& reader, const fs::path& folder, bool overwrite,
+                       const Env& env) {
+  const auto target = open_store(folder.string(), env);
   refuse_checkpoint_folder(*target);
+  target->remove_temporaries("");  // of an export that was killed
   const auto check_free = [&](std::string_view name) {
     if (overwrite || !target->size(name)) return;
     throw make_error(ErrorCode::kInvalid,
@@ -101,7 +105,7 @@ void export_checkpoint(CheckpointReader& reader, const fs::path& folder, bool ov
     reader.verify_file(i);
     side_files.push_back(i);
   }
-  target->write(kSingleModelName, JoinedModel(reader));
+  target->write(kSingleModelName, JoinedModel(reader, *env.clock));
   for (const std::size_t i : side_files) {
     target->write(files[i].path_in_folder(), *reader.open_file(i));
   }

@@ -38,7 +38,7 @@ FileEntry FileWriter::write(Store& store, const std::string& path, FileEntry::Ro
                             std::span<const Hash> known) {
   FileEntry file{.path = path, .role = role, .size = source.size()};
   file.blocks.assign(known.begin(), known.end());
-  const Written* before = earlier(file);
+  Written* before = earlier(file);
   if (before != nullptr) hash_blocks(file, source, inspect, &before->entry);
   if (before == nullptr || file.blocks != before->entry.blocks ||
       !duplicate(store, *before, path)) {
@@ -56,17 +56,21 @@ FileEntry FileWriter::write(Store& store, const std::string& path, FileEntry::Ro
   return file;
 }
 
-const FileWriter::Written* FileWriter::earlier(const FileEntry& file) const {
+FileWriter::Written* FileWriter::earlier(const FileEntry& file) {
   if (copies_ == 0 || std::ssize(published_) < copies_) return nullptr;
   const auto found = published_.front().find(file.path_in_folder());
   const bool fits = found != published_.front().end() && found->second.entry.size == file.size;
   return fits ? &found->second : nullptr;
 }
 
-bool FileWriter::duplicate(Store& store, const Written& from, const std::string& path) {
+bool FileWriter::duplicate(Store& store, Written& from, const std::string& path) {
   try {
     // What has been written to since must not pass into a new checkpoint.
-    return store.version(from.entry.path) == from.version && store.duplicate(from.entry.path, path);
+    if (store.version(from.entry.path) != from.version || !store.duplicate(from.entry.path, path))
+      return false;
+    // A link makes both names young, and the next save comes back here if this one fails.
+    from.version = store.version(from.entry.path).value_or("");
+    return true;
   } catch (const Error& error) {
     if (error.code() == ErrorCode::kInterrupted) throw;
     log_.warn("{}; the file is written in full", error.what());

@@ -40,8 +40,8 @@ class FileWriter {
   };
   using Save = std::map<std::string, Written, std::less<>>;  // by path in the folder
 
-  [[nodiscard]] const Written* earlier(const FileEntry& file) const;
-  [[nodiscard]] bool duplicate(Store& store, const Written& from, const std::string& path);
+  [[nodiscard]] Written* earlier(const FileEntry& file);
+  [[nodiscard]] bool duplicate(Store& store, Written& from, const std::string& path);
 
   int copies_;
   Logger log_;

@@ -34,8 +34,9 @@ std::vector<LogRecord> read_whole_log(Store& store, const Env& env, std::int64_t
   };
   run_in_parallel(*env.clock, records.size(), store.is_local() ? 1 : kLogReaders, fetch);
   if (const auto lost = std::ranges::count(records, 0, &LogRecord::sequence); lost > 0) {
-    env.log.warn("the history of {} lacks {} of its log's entries; `stepwell verify` names them",
-                 store.url(""), lost);
+    env.log.warn(
+        "the history of {} lacks {} of its log's entries, which were purged or are damaged",
+        store.url(""), lost);
   }
   return records;
 }

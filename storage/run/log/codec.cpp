@@ -53,11 +53,16 @@ LogEntry decode(std::string_view text, std::string_view name, WithSummary with_s
   entry.checksum = stated_checksum(text);
   entry.previous = fields.text("previous");
   entry.token = fields.name("token");
-  if (sequence % kSummaryEvery == 0 && fields.has("summary")) {
-    const Fields summary = fields.object("summary");
-    entry.summarises_state = summary.has("state");
-    if (with_summary == WithSummary::kYes) entry.summary = decode_summary(summary, sequence);
-  }
+  entry.latest = fields.text("latest");
+  entry.builds_on = sequence - 1;
+  if (!fields.has("summary")) return entry;
+  const Fields summary = fields.object("summary");
+  const bool regular = sequence % kSummaryEvery == 0;
+  entry.summarises_state = summary.has("state");
+  if (!regular && !entry.summarises_state) return entry;
+  entry.builds_on = entry.summarises_state ? 0 : summary.integer("after", 0, sequence - 1);
+  if (with_summary == WithSummary::kYes || !regular)
+    entry.summary = decode_summary(summary, sequence);
   return entry;
 }
 
@@ -94,7 +99,7 @@ std::string encode_body(const Envelope& envelope, const entry::Change& change) {
 }
 
 std::string seal_entry(std::string_view body, std::string_view summary) {
-  if (summary.empty()) return add_checksum(body);
+  if (summary.empty()) return add_checksum(std::string(body));
   return add_checksum(
       fmt::format(R"({},"summary":{}}})", body.substr(0, body.size() - 1), summary));
 }

@@ -31,10 +31,13 @@ struct LogEntry {
   std::string checksum;  // tagged
   std::string previous;  // the checksum of the entry before; empty for the first
   std::string token;
+  std::string latest;          // the newest checkpoint's folder, if any
+  std::int64_t builds_on = 0;  // the entry that must be read before it; 0 for none
   bool summarises_state = false;
   std::optional<Summary> summary;
 };
 
+// A state in an entry whose number is no multiple of `kSummaryEvery` is decoded in any case.
 enum class WithSummary { kNo, kYes };
 
 // Takes any bytes. Throws kDamaged or kUnsupported, and calls the entry `name` there.

@@ -6,12 +6,14 @@
 #include "base/error.h"
 #include "storage/run/checksummed_json.h"
 #include "storage/run/log/log_files.h"
+#include "storage/run/salvage/rebuild.h"
 
 namespace stepwell {
 namespace {
 
 constexpr std::size_t kListedPastEnd = 100;
-constexpr std::int64_t kRemoteTail = 900;  // fits one page of an object store's listing
+constexpr int kMostListings = 3;
+constexpr int kMostReopenings = 10;
 
 // More items than this would not fit into an entry.
 constexpr std::int64_t kMaxSummaryItems = 500'000;
@@ -24,16 +26,36 @@ LogCursor::LogCursor(std::shared_ptr<Store> store, Env env)
 std::optional<Error> LogCursor::damage() const {
   if (!bad_head_.empty()) return damaged_log(*store_, bad_head_);
   if (!bad_entry_.empty()) return damaged_log(*store_, bad_entry_);
-  if (!gap_ || (!gap_->before_head && gap_->missing <= state_.sequence)) return std::nullopt;
-  return damaged_log(*store_, fmt::format("{} is missing, though later entries exist",
-                                          store_->url(entry_key(gap_->missing))));
+  if (gap_ > state_.sequence) {
+    return damaged_log(*store_, fmt::format("{} is missing, though later entries exist",
+                                            store_->url(entry_key(gap_))));
+  }
+  if (source_ != Source::kRebuilt) return std::nullopt;
+  return make_error(ErrorCode::kDamaged,
+                    "{} is missing, with more of the log's oldest entries, as after a purge by "
+                    "age. The run can be read; start its job again, which mends it in place, or "
+                    "use `stepwell cp --salvage {} NEW_RUN`",
+                    store_->url(entry_key(1)), store_->url(""));
+}
+
+void LogCursor::accept_rebuilt() {
+  if (is_rebuilt()) source_ = Source::kAccepted;
 }
 
 void LogCursor::refresh() {
+  const EndWatch::Moment began(*env_.clock);
   read_to_end();
-  if (!opened_) find_gap_at_end();
+  if (saw_end_lately() && !damage()) end_.saw_end_at(began);
+  if (unconfirmed_) confirm_end();
   opened_ = true;
   sync_if_allowed();
+}
+
+bool LogCursor::confirm_end() {
+  const std::int64_t restarts = restarts_;
+  if (!saw_end_lately()) find_gap_at_end();
+  unconfirmed_ = false;
+  return restarts == restarts_ && gap_ <= state_.sequence && bad_entry_.empty();
 }
 
 void LogCursor::look_past_end() {
@@ -45,22 +67,6 @@ void LogCursor::look_for_gap() {
   find_gap_at_end();
   opened_ = true;
   sync_if_allowed();
-}
-
-void LogCursor::check_listing() {
-  look_past_end();
-  const std::int64_t head = state_.sequence;
-  if (head == 0 || damage()) return;
-  const std::int64_t after = store_->is_local() ? 0 : std::max<std::int64_t>(0, head - kRemoteTail);
-  const std::vector<std::int64_t> listed = list_entries(*store_, after, 0);
-  for (std::int64_t sequence = after + 1; sequence <= head; ++sequence) {
-    if (std::ranges::binary_search(listed, sequence)) continue;
-    const auto exists = [&] { return store_->size(entry_key(sequence)).has_value(); };
-    if (outwait_absence(*store_, env_, exists)) continue;
-    confirm_head();
-    gap_ = Gap{sequence, true};
-    return;
-  }
 }
 
 void LogCursor::confirm_head() {
@@ -75,17 +81,22 @@ void LogCursor::confirm_head() {
     bad_head_ = error.what();
     return;
   }
+  bad_head_.clear();
   if (!text) {
+    const auto goes_on = [&] { return is_followed() || reopen(); };
+    const bool has_later = !list_entries(*store_, state_.sequence, kListedPastEnd).empty();
+    if (has_later && (outwait_absence(*store_, env_, goes_on) || rebuild())) return;
     throw make_error(ErrorCode::kNotFound,
                      "the run at {} was deleted, moved or replaced while in use: {} is gone",
                      store_->url(""), key);
   }
-  bad_head_.clear();
-  if (stated_checksum(*text) != head_checksum_) {
-    throw make_error(ErrorCode::kNotFound,
-                     "the run at {} was replaced by another while in use: {} has changed",
-                     store_->url(""), key);
-  }
+  if (stated_checksum(*text) == head_checksum_) return;
+  // After a purge, a stalled writer may have filled the number again.
+  if (!store_->size(entry_key(1)) && outwait_absence(*store_, env_, [&] { return reopen(); }))
+    return;
+  throw make_error(ErrorCode::kNotFound,
+                   "the run at {} was replaced by another while in use: {} has changed",
+                   store_->url(""), key);
 }
 
 std::optional<std::string> LogCursor::read_next() {
@@ -93,7 +104,7 @@ std::optional<std::string> LogCursor::read_next() {
   std::optional<LogEntry> entry;
   bad_entry_.clear();
   try {
-    entry = fetch(sequence, WithSummary::kNo);
+    entry = fetch(sequence, is_rebuilt() ? WithSummary::kYes : WithSummary::kNo);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kDamaged) throw;
     bad_entry_ = error.what();
@@ -101,6 +112,7 @@ std::optional<std::string> LogCursor::read_next() {
   if (!entry) return std::nullopt;
   if (entry->previous != head_checksum_ || (sequence > 1 && entry->run_id != state_.run_id)) {
     confirm_head();
+    if (state_.sequence >= sequence) return std::nullopt;
     bad_entry_ = store_->url(entry_key(sequence)) + " does not follow from the entry before it";
     return std::nullopt;
   }
@@ -117,14 +129,18 @@ void LogCursor::sync() {
   unsynced_ = false;
 }
 
-std::string LogCursor::next_summary() {
+std::pair<std::string, std::int64_t> LogCursor::next_summary(bool whole_state) {
   const std::int64_t sequence = state_.sequence + 1;
-  if (sequence % kSummaryEvery != 0) return {};
+  if (sequence % kSummaryEvery != 0 && !whole_state) return {};
 
-  // The whole state, once the entries since the last time pay for its size.
+  // The whole state, once the entries since the last time pay for its size. No span can begin at
+  // a state that came out of turn.
   const std::int64_t items =
       std::ssize(state_.checkpoints) + std::ssize(state_.former_owners) + std::ssize(state_.pins);
-  if (items <= 2 * (sequence - base_) && items <= kMaxSummaryItems) return encode_summary(state_);
+  if (whole_state || base_ % kSummaryEvery != 0 || items <= 2 * (sequence - base_)) {
+    if (items <= kMaxSummaryItems) return {encode_summary(state_), 0};
+    if (sequence % kSummaryEvery != 0 || base_ % kSummaryEvery != 0) return {};
+  }
 
   // Otherwise a span of a Fenwick tree, which keeps both the chain and the repetition logarithmic.
   const std::int64_t index = (sequence - base_) / kSummaryEvery;
@@ -137,7 +153,7 @@ std::string LogCursor::next_summary() {
     text.append(recent->text) += ',';
   }
   text.back() = ']';
-  return text + '}';
+  return {text + '}', after};
 }
 
 // Entry by entry while little is new, and by summaries when much may be.
@@ -161,18 +177,86 @@ void LogCursor::sync_if_allowed() {
 }
 
 void LogCursor::find_gap_at_end() {
-  if (!bad_entry_.empty() || (gap_ && gap_->before_head)) return;
-  const std::vector<std::int64_t> later = list_entries(*store_, state_.sequence, kListedPastEnd);
-  const auto reached = [&] {
-    read_to_end();
-    return state_.sequence >= later.back() || !bad_entry_.empty();
-  };
-  if (later.empty() || outwait_absence(*store_, env_, reached)) {
-    gap_.reset();
-    return;
+  for (int listing = 0; listing < kMostListings; ++listing) {
+    const EndWatch::Moment began(*env_.clock);
+    const std::vector<std::int64_t> later = list_entries(*store_, state_.sequence, kListedPastEnd);
+    const auto reached = [&] {
+      read_to_end();
+      return state_.sequence >= later.back() || reopen() || !bad_entry_.empty();
+    };
+    if (!later.empty() && !outwait_absence(*store_, env_, reached)) {
+      confirm_head();
+      if (state_.sequence < later.back() && !rebuild()) {
+        gap_ = state_.sequence + 1;
+        return;
+      }
+    }
+    gap_ = 0;
+    if (!bad_entry_.empty()) return;
+    if (later.size() < kListedPastEnd) end_.saw_end_at(began);
+    if (later.empty() || saw_end_lately()) return;
   }
-  confirm_head();
-  gap_ = Gap{state_.sequence + 1, false};
+}
+
+bool LogCursor::saw_end_lately() const {
+  return end_.is_recent(*store_, *env_.clock, state_.sequence);
+}
+
+bool LogCursor::is_followed() {
+  const std::optional<LogEntry> next = fetch_if_sound(state_.sequence + 1, WithSummary::kNo);
+  return next && next->previous == head_checksum_;
+}
+
+// Reads the log anew from its last entry back, which passes every gap that a summary covers.
+// Nothing that was read before is used, since it may have been written into such a gap.
+bool LogCursor::reopen() {
+  // A purge can take what an entry builds on as soon as a later one does not.
+  std::int64_t tried = state_.sequence;
+  for (int listing = 0; listing < kMostReopenings; ++listing) {
+    const std::vector<std::int64_t> later = list_entries(*store_, tried, 0);
+    if (later.empty()) return false;
+    tried = later.back();
+    if (reopen_at(tried)) return true;
+  }
+  return false;
+}
+
+bool LogCursor::reopen_at(std::int64_t last) {
+  std::vector<LogEntry> chain;
+  for (std::int64_t at = last; at > 0; at = chain.back().builds_on) {
+    std::optional<LogEntry> entry = fetch_if_sound(at, WithSummary::kYes);
+    const std::string& run_id = chain.empty() ? state_.run_id : chain.back().run_id;
+    if (!entry || (!run_id.empty() && entry->run_id != run_id)) return false;
+    const bool adjacent = !chain.empty() && chain.back().record.sequence == at + 1;
+    if (adjacent && chain.back().previous != entry->checksum) return false;
+    chain.push_back(std::move(*entry));
+  }
+  restart();
+  for (LogEntry& entry : std::views::reverse(chain)) take(std::move(entry));
+  return true;
+}
+
+bool LogCursor::rebuild() {
+  std::optional<RebuiltRun> run = rebuild_purged_run(store_, env_, state_);
+  if (!run) return false;
+  restart();
+  state_ = std::move(run->state);
+  head_checksum_ = std::move(run->head_checksum);
+  base_ = state_.sequence;
+  source_ = Source::kRebuilt;
+  return true;
+}
+
+void LogCursor::restart() {
+  ++restarts_;
+  state_ = {};
+  base_ = gap_ = 0;
+  recent_.clear();
+  needed_.clear();
+  bad_head_.clear();
+  bad_entry_.clear();
+  source_ = Source::kLog;
+  unsynced_ = unconfirmed_ = true;
 }
 
 void LogCursor::skip_ahead() {
@@ -186,10 +270,6 @@ void LogCursor::skip_ahead() {
         if (!read_next()) return;
       }
       continue;
-    }
-    if (entry.summary->state) state_ = std::move(*entry.summary->state);
-    for (LogRecord& record : entry.summary->records) {
-      if (record.sequence > state_.sequence) take(std::move(record));
     }
     take(std::move(entry));
     unsynced_ = true;
@@ -214,12 +294,7 @@ std::int64_t LogCursor::find_last_summary() {
 std::vector<LogEntry> LogCursor::fetch_chain(std::int64_t top) {
   std::vector<LogEntry> chain;
   for (std::int64_t at = top; at > state_.sequence;) {
-    std::optional<LogEntry> entry;
-    try {
-      entry = fetch(at, WithSummary::kYes);
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::kDamaged) throw;
-    }
+    std::optional<LogEntry> entry = fetch_if_sound(at, WithSummary::kYes);
     at -= kSummaryEvery;
     if (!entry || (state_.sequence > 0 && entry->run_id != state_.run_id)) {
       chain.clear();
@@ -244,13 +319,32 @@ std::optional<LogEntry> LogCursor::fetch(std::int64_t sequence, WithSummary with
   return entry;
 }
 
+std::optional<LogEntry> LogCursor::fetch_if_sound(std::int64_t sequence, WithSummary with_summary) {
+  try {
+    return fetch(sequence, with_summary);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kDamaged) throw;
+    return std::nullopt;
+  }
+}
+
 void LogCursor::take(LogEntry entry) {
+  if (entry.summary) {
+    if (entry.summary->state) state_ = std::move(*entry.summary->state);
+    for (LogRecord& record : entry.summary->records) {
+      if (record.sequence > state_.sequence) take(std::move(record));
+    }
+  }
+  needed_.erase(std::ranges::upper_bound(needed_, entry.builds_on), needed_.end());
+  needed_.push_back(entry.record.sequence);
+  unconfirmed_ = true;
   take(std::move(entry.record));
   state_.run_id = std::move(entry.run_id);
   head_checksum_ = std::move(entry.checksum);
   if (entry.summarises_state) {
     base_ = state_.sequence;
     recent_.clear();
+    source_ = Source::kLog;
   }
 }
 

@@ -18,6 +18,18 @@ std::string entry_name(std::int64_t sequence) {
   return fmt::format("{:0{}}{}", sequence, kNameDigits, kSuffix);
 }
 
+std::vector<std::int64_t> list_entries_in(Store& store, std::string_view folder, std::int64_t after,
+                                          std::size_t limit) {
+  std::vector<std::int64_t> sequences;
+  for (const ListItem& item : store.list(folder, {false, entry_name(after), limit})) {
+    const std::string_view name = item.name;
+    if (name.size() != kNameDigits + kSuffix.size() || !name.ends_with(kSuffix)) continue;
+    const auto sequence = parse_integer(name.substr(0, kNameDigits));
+    if (sequence && *sequence > after) sequences.push_back(*sequence);
+  }
+  return sequences;
+}
+
 // Noise, because zeros take no space on a file system that compresses.
 std::string make_filler() {
   std::string filler(kReserveBytes, '\0');
@@ -34,14 +46,15 @@ std::string make_filler() {
 std::string entry_key(std::int64_t sequence) { return "log/" + entry_name(sequence); }
 
 std::vector<std::int64_t> list_entries(Store& store, std::int64_t after, std::size_t limit) {
-  std::vector<std::int64_t> sequences;
-  for (const ListItem& item : store.list("log", {false, entry_name(after), limit})) {
-    const std::string_view name = item.name;
-    if (name.size() != kNameDigits + kSuffix.size() || !name.ends_with(kSuffix)) continue;
-    const auto sequence = parse_integer(name.substr(0, kNameDigits));
-    if (sequence && *sequence > after) sequences.push_back(*sequence);
-  }
-  return sequences;
+  return list_entries_in(store, "log", after, limit);
+}
+
+bool has_entries(Store& store, const std::string& run) {
+  constexpr std::size_t kListed = 8;
+  const std::string prefix = run.empty() ? "" : run + '/';
+  // The first spares a listing, unless a purge has taken it.
+  return store.size(prefix + entry_key(1)) ||
+         !list_entries_in(store, prefix + "log", 0, kListed).empty();
 }
 
 Error damaged_log(const Store& store, std::string_view problem) {

@@ -20,6 +20,9 @@ inline constexpr std::string_view kReserveKey = "live/reserve";
 [[nodiscard]] std::vector<std::int64_t> list_entries(Store& store, std::int64_t after,
                                                      std::size_t limit);
 
+// Whether the folder `run` in the store, or with "" the store itself, holds any entry.
+[[nodiscard]] bool has_entries(Store& store, const std::string& run = "");
+
 // `problem`, with what to do about a damaged log.
 [[nodiscard]] Error damaged_log(const Store& store, std::string_view problem);
 

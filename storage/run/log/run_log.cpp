@@ -28,6 +28,13 @@ std::optional<CheckpointId> latest_after(const RunState& state, const entry::Cha
   return std::nullopt;
 }
 
+bool renews_the_run(const entry::Change& change) {
+  return std::holds_alternative<entry::Claim>(change) ||
+         std::holds_alternative<entry::Publish>(change) ||
+         std::holds_alternative<entry::Abandon>(change) ||
+         std::holds_alternative<entry::Finish>(change);
+}
+
 bool may_pass(ErrorCode code) {
   return code == ErrorCode::kStorage || code == ErrorCode::kTimeout || code == ErrorCode::kNoSpace;
 }
@@ -43,6 +50,7 @@ class RunLog::Impl {
         new_run_id_(std::move(new_run_id)) {}
 
   LogCursor& cursor() { return cursor_; }
+  Store& store() { return *store_; }
 
   void require_writable() const {
     if (const std::optional<Error> damage = cursor_.damage()) throw Error(*damage);
@@ -57,6 +65,7 @@ class RunLog::Impl {
   bool append(const Decide& decide) {
     for (int race = 0; race < kMaxLostRaces; ++race) {
       cursor_.refresh();
+      cursor_.confirm_end();
       require_writable();
       cursor_.sync();
       const std::optional<entry::Change> change = decide(cursor_.state());
@@ -67,7 +76,13 @@ class RunLog::Impl {
       Draft next = draft(*change);
       cursor_.confirm_head();
       require_writable();
-      if (place(next)) return true;
+      if (cursor_.state().sequence >= next.entry.record.sequence || !place(next)) continue;
+      // Create-if-absent forgets a number that was purged, so winning it proves nothing by itself.
+      if (cursor_.confirm_end()) return true;
+      throw make_error(ErrorCode::kStorage,
+                       "cannot tell whether an entry became part of the log of {}: others have "
+                       "added to it meanwhile, and some of their entries are gone or bad",
+                       store_->url(""));
     }
     throw make_error(ErrorCode::kTimeout,
                      "cannot add to the log of {}: other writers were quicker {} times in a row",
@@ -103,17 +118,51 @@ class RunLog::Impl {
     } catch (const Error& error) {
       throw make_error(ErrorCode::kInvalid, "cannot add to the log: {}", error.what());
     }
-    const std::string summary = cursor_.next_summary();
+    const bool whole_state = renews_the_run(change) && !renew(change);
+    const auto [summary, builds_on] = cursor_.next_summary(whole_state);
     if (!summary.empty() && summary.size() + next.text.size() + kKiB <= kMaxEntryBytes) {
-      set_summary(next, summary);
+      set_summary(next, summary, builds_on);
     }
     return next;
   }
 
-  static void set_summary(Draft& next, std::string_view summary) {
+  // Keeps a purge by age off what the entry rests on. False if some of the log is gone already, so
+  // that the entry must stand alone.
+  bool renew(const entry::Change& change) {
+    if (const auto* publish = std::get_if<entry::Publish>(&change)) {
+      for (const std::string& path : publish->uses) touch(path);
+    }
+    if (cursor_.is_rebuilt()) return false;
+    for (const std::int64_t sequence : cursor_.needed()) {
+      if (!touch(entry_key(sequence))) {
+        env_.log.warn("{} is gone, so the log's next entry repeats the run's whole state",
+                      store_->url(entry_key(sequence)));
+        return false;
+      }
+      // Nothing can be renewed in a bucket, and there the oldest goes first.
+      if (!store_->is_local()) break;
+    }
+    return true;
+  }
+
+  bool touch(const std::string& key) {
+    try {
+      return store_->touch(key);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kDenied && error.code() != ErrorCode::kNoSpace) throw;
+      if (!std::exchange(warned_of_age_, true)) {
+        env_.log.warn("a purge by age may take a file that the newest checkpoint needs: {}",
+                      error.what());
+      }
+      return true;
+    }
+  }
+
+  static void set_summary(Draft& next, std::string_view summary, std::int64_t builds_on) {
     next.text = seal_entry(next.body, summary);
     next.entry.checksum = stated_checksum(next.text);
     next.entry.summarises_state = summary.starts_with(R"({"state")");
+    next.entry.builds_on = builds_on;
   }
 
   // Whether the next slot ends up holding this entry. Only an occupied slot settles that.
@@ -135,6 +184,7 @@ class RunLog::Impl {
         cursor_.sync();
         return token == next.entry.token;
       }
+      if (cursor_.state().sequence >= next.entry.record.sequence) return false;  // past a purge
       if (!failure) {
         failure =
             make_error(ErrorCode::kStorage, "{} exists, but reads as absent", store_->url(key));
@@ -143,7 +193,7 @@ class RunLog::Impl {
       if (failure->code() == ErrorCode::kNoSpace) {
         release_reserve(*store_);
         // A summary is only a short cut, and can be far larger than the reserve.
-        if (tries > 1) set_summary(next, {});
+        if (tries > 1) set_summary(next, {}, next.entry.record.sequence - 1);
       } else {
         env_.clock->sleep(kFirstPause * (1 << tries));
       }
@@ -169,6 +219,7 @@ class RunLog::Impl {
   Env env_;
   LogCursor cursor_;
   std::string new_run_id_;
+  bool warned_of_age_ = false;
 };
 
 RunLog::RunLog(std::shared_ptr<Store> store, Env env, std::string new_run_id)
@@ -202,9 +253,13 @@ const RunState& RunLog::look_past_end() {
 
 void RunLog::look_for_gap() { impl_->cursor().look_for_gap(); }
 
-const RunState& RunLog::check_listing() {
-  impl_->cursor().check_listing();
-  return state();
+const std::vector<std::int64_t>& RunLog::needed_entries() const { return impl_->cursor().needed(); }
+
+bool RunLog::accept_rebuilt_state() {
+  impl_->cursor().accept_rebuilt();
+  return impl_->cursor().is_rebuilt();
 }
+
+Store& RunLog::store() const { return impl_->store(); }
 
 }  // namespace stepwell

@@ -1,5 +1,7 @@
 #include "storage/run/log/verify_log.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "storage/run/log/codec.h"
 #include "storage/run/log/log_files.h"
@@ -60,16 +62,30 @@ class ChainCheck {
 
 }  // namespace
 
-std::vector<std::string> verify_log(Store& store, const Env& env) {
+std::vector<std::string> verify_log(Store& store, const Env& env,
+                                    const std::vector<std::int64_t>& needed) {
+  const auto is_covered = [&](std::int64_t first, std::int64_t last) {
+    const auto next_needed = std::ranges::lower_bound(needed, first);
+    return next_needed != needed.end() && *next_needed > last;
+  };
   ChainCheck chain(store, env);
+  std::int64_t purged = 0;
   std::int64_t next = 1;
   for (const std::int64_t listed : list_entries(store, 0, 0)) {
+    if (is_covered(next, listed - 1)) purged += listed - std::exchange(next, listed);
     // A listing can miss what is created while it is made.
     while (next <= listed && chain.check(next)) ++next;
     if (next > listed) continue;
     const bool present = next < listed && chain.check(listed);
-    chain.missing(next, present ? listed - 1 : listed);
+    const std::int64_t last = present ? listed - 1 : listed;
+    if (!is_covered(next, last)) chain.missing(next, last);
     next = listed + 1;
+  }
+  if (purged > 0) {
+    env.log.warn(
+        "the log of {} lacks {} of its older entries, as after a purge by age; later ones make up "
+        "for them",
+        store.url(""), purged);
   }
   return chain.take_problems();
 }

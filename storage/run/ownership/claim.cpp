@@ -134,7 +134,8 @@ entry::Claim claim_run(Store& store, RunLog& log, const Env& env, const ClaimReq
   wanted.beat_interval = beat_interval(store, wanted.owner_timeout);
   auto claim = std::get<entry::Claim>(as_logged(wanted));
 
-  log.check_listing();
+  log.look_past_end();
+  const bool identity_is_lost = log.accept_rebuilt_state() && log.state().claim->identity.empty();
   log.require_writable();
   if (!log.state().claim) require_run_after_requeue(store, log, env, claim.process);
   const std::string watched = owner_token(log.state());
@@ -146,7 +147,7 @@ entry::Claim claim_run(Store& store, RunLog& log, const Env& env, const ClaimReq
   std::string displaced;
   log.append([&](const RunState& state) {
     if (!request.takeover && owner_token(state) != watched) throw owned_by(store, *state.claim);
-    changes = identity_changes(state, claim);
+    if (!identity_is_lost) changes = identity_changes(state, claim);
     if (!changes.empty() && !request.allow_change) {
       throw make_error(ErrorCode::kMismatch,
                        "this job differs from what the run at {} has trained so far: {}; give it "

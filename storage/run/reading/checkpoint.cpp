@@ -48,7 +48,7 @@ class Checkpoint::Impl {
   }
 
   void export_to(const std::filesystem::path& folder, bool overwrite) {
-    guarded([&] { export_checkpoint(*reader_, folder, overwrite); });
+    guarded([&] { export_checkpoint(*reader_, folder, overwrite, view_->env()); });
   }
 
   std::filesystem::path local_folder(bool state) {

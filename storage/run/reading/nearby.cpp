@@ -46,7 +46,7 @@ void add_runs_in(Store& folder, const std::string& like, std::vector<std::string
   for (const ListItem& item : items) {
     if (runs.size() == kMaxFound) return;
     ignoring_failure([&] {
-      if (folder.size(item.name + '/' + entry_key(1))) runs.push_back(folder.url(item.name));
+      if (has_entries(folder, item.name)) runs.push_back(folder.url(item.name));
     });
   }
 }
@@ -59,7 +59,7 @@ NearbyRuns find_nearby_runs(const RunView& view) {
   std::string above = parent_of(here);
   for (int level = 0; level < kLevelsUp && !above.empty(); ++level, above = parent_of(above)) {
     ignoring_failure([&] {
-      if (view.open_other(above)->size(entry_key(1))) nearby.around = above;
+      if (has_entries(*view.open_other(above))) nearby.around = above;
     });
     if (!nearby.around.empty()) return nearby;
   }

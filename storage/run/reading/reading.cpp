@@ -99,7 +99,7 @@ Checkpoint Reading::open(const std::string& which) {
 
 RunStatus Reading::status() {
   notice_replacement();
-  view_->with_log([](RunLog& log) { log.check_listing(); });
+  view_->with_log([](RunLog& log) { log.look_past_end(); });
   RunStatus status = run_status(*view_);
   if (status.owner.empty()) return status;
   Store& store = *view_->store();
@@ -120,7 +120,11 @@ Verification Reading::verify(const std::string& which) {
     return which.empty() || unreadable ? log.state().checkpoints
                                        : std::vector{log.state().select(which)};
   });
-  for (std::string& problem : verify_log(*view_->store(), view_->env())) {
+  const std::vector<std::int64_t> needed = view_->with_log([](RunLog& log) {
+    log.look_past_end();
+    return log.damage() ? std::vector<std::int64_t>() : log.needed_entries();
+  });
+  for (std::string& problem : verify_log(*view_->store(), view_->env(), needed)) {
     result.problems.push_back({"", std::move(problem)});
   }
   if (unreadable && result.problems.empty()) result.problems.push_back({"", unreadable->what()});
@@ -174,7 +178,7 @@ Collection Reading::collect(const CollectOptions& options) {
 
   // A log of its own, so that a long wait keeps no other thread from releasing its pins.
   RunLog log(view_->store(), env);
-  log.check_listing();
+  log.look_past_end();
   Collector collector(view_->store(), log, env, "");
   Collection total;
   std::string said;

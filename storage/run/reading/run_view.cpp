@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "storage/run/log/log_files.h"
 #include "storage/run/ownership/claim.h"
 #include "storage/run/ownership/heartbeat.h"
 #include "storage/run/retention/pin.h"
@@ -109,8 +110,11 @@ std::string RunView::reader_name() const {
 Lease RunView::keep_alive(const entry::Pin& pin) {
   if (!keeper_) {
     // A store of its own, so that the caller's `interrupted` is never asked from that thread.
-    keeper_ = std::make_unique<PinKeeper>(open_(store_->url(""), Env::system(options_.log)),
-                                          env_.log, beat_interval(*store_, pin.timeout));
+    std::shared_ptr<Store> store = open_(store_->url(""), Env::system(options_.log));
+    // Having seen the run's folder, it will not make it again after a move.
+    if (store->is_local()) (void)store->size(entry_key(log_.state().sequence));
+    keeper_ = std::make_unique<PinKeeper>(std::move(store), env_.log,
+                                          beat_interval(*store_, pin.timeout));
   }
   keeper_->hold(pin.pin);
   return {shared_from_this(), pin.pin};

@@ -56,6 +56,9 @@ void Sweeper::scan(RunLog& log, bool dry_run) {
     const auto before = cleared_.find(item.name);
     if (before == cleared_.end() || before->second != shared_files(state, *id)) add(*id);
   }
+  if (!dry_run && !std::exchange(removed_temporaries_, true)) {
+    for (const char* folder : {"log", "live", "jobs"}) store_->remove_temporaries(folder);
+  }
   const std::vector<std::string> stale = stale_counters(counters, state);
   if (dry_run || stale.empty()) return;
   log.confirm_head();

@@ -22,7 +22,7 @@ class Sweeper {
   Sweeper(std::shared_ptr<Store> store, Env env);
 
   // Lists the run, then reads the log, and notes the dead folders. Unless `dry_run`, it clears
-  // live/ of what dead owners and pins left.
+  // live/ of what dead owners and pins left, and the first time the run of temporary files.
   void scan(RunLog& log, bool dry_run);
 
   // Notes one folder that is known to be dead.
@@ -44,6 +44,7 @@ class Sweeper {
 
   std::shared_ptr<Store> store_;
   Env env_;
+  bool removed_temporaries_ = false;
   std::map<std::string, Folder> dead_;  // by id
 
   // Folders that stay because of users' files or shared ones, and how many were shared then.

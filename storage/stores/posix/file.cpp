@@ -196,6 +196,8 @@ bool link_durably(const Descriptor& from_folder, const std::string& from, const 
     if (!linked && cause == ENOENT) return false;
     if (!linked) throw CallFailed("linkat", cause);
   }
+  // Names share their times, and a purge by age would take this one with the first.
+  if (futimens(file.get(), nullptr) != 0) throw CallFailed("futimens", errno);
   // The count of names is the file's own, and must not fall to none when the first one goes.
   if (uninterrupted([&] { return fsync(file.get()); }) != 0) throw CallFailed("fsync", errno);
   return true;

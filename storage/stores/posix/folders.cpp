@@ -42,10 +42,14 @@ Descriptor open_child(const Descriptor& parent, const std::string& name) {
   return child;
 }
 
-FolderChain descend(const std::string& root, std::string_view folder, bool make) {
+FolderChain descend(const std::string& root, std::string_view folder, bool make,
+                    bool existed = false) {
   FolderChain chain{.path = root};
   Descriptor next = open_at(AT_FDCWD, root, kFolderFlags);
   if (!next && errno == ENOENT && make) {
+    if (existed) {
+      throw make_error(ErrorCode::kNotFound, "{} was deleted or moved while in use", root);
+    }
     make_with_parents(root);
     next = open_at(AT_FDCWD, root, kFolderFlags);
   }
@@ -149,14 +153,19 @@ void add_files_below(const Descriptor& folder, const std::string& prefix, int de
   }
 }
 
+void remove_if_temporary(const Descriptor& folder, const std::string& name) {
+  if (is_temporary(name) && unlinkat(folder.get(), name.c_str(), 0) != 0 && errno != ENOENT) {
+    throw CallFailed("unlink", errno);
+  }
+}
+
 void tidy_to_depth(const Descriptor& folder, int depth) {
   for (const std::string& name : names_in(folder)) {
     if (const Descriptor child = open_child(folder, name)) {
       if (depth < kMaxDepth) tidy_to_depth(child, depth + 1);
       remove_if_empty(folder.get(), name);
-    } else if (is_temporary(name) && unlinkat(folder.get(), name.c_str(), 0) != 0 &&
-               errno != ENOENT) {
-      throw CallFailed("unlink", errno);
+    } else {
+      remove_if_temporary(folder, name);
     }
   }
 }
@@ -167,8 +176,8 @@ FolderChain FolderChain::open(const std::string& root, std::string_view folder) 
   return descend(root, folder, false);
 }
 
-FolderChain FolderChain::make(const std::string& root, std::string_view folder) {
-  FolderChain chain = descend(root, folder, true);
+FolderChain FolderChain::make(const std::string& root, std::string_view folder, bool existed) {
+  FolderChain chain = descend(root, folder, true, existed);
   if (chain.end == End::kLink) {
     throw make_error(ErrorCode::kInvalid,
                      "{} is a symbolic link, and stepwell writes and deletes only inside the run; "
@@ -231,6 +240,10 @@ std::vector<ListItem> list_folder(const Descriptor& folder, const ListOptions& o
     if (auto item = look_at(folder, name)) items.push_back(std::move(*item));
   }
   return items;
+}
+
+void remove_temporary_files(const Descriptor& folder) {
+  for (const std::string& name : names_in(folder)) remove_if_temporary(folder, name);
 }
 
 void tidy_below(const Descriptor& folder) { tidy_to_depth(folder, 0); }

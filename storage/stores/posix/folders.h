@@ -19,8 +19,9 @@ struct FolderChain {
   [[nodiscard]] static FolderChain open(const std::string& root, std::string_view folder);
 
   // Makes what is missing. Throws kInvalid at a link, since nothing behind it would ever be
-  // removed.
-  [[nodiscard]] static FolderChain make(const std::string& root, std::string_view folder);
+  // removed, and kNotFound if the root is absent but `existed`.
+  [[nodiscard]] static FolderChain make(const std::string& root, std::string_view folder,
+                                        bool existed);
 
   [[nodiscard]] const Descriptor& last() const { return folders.back(); }
 
@@ -50,6 +51,8 @@ class FolderSyncer {
 
 [[nodiscard]] std::vector<ListItem> list_folder(const Descriptor& folder,
                                                 const ListOptions& options);
+
+void remove_temporary_files(const Descriptor& folder);
 
 // Removes the temporary files and empty folders below `folder`.
 void tidy_below(const Descriptor& folder);

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <filesystem>
 #include <mutex>
 
@@ -151,7 +152,7 @@ class PosixStore final : public Store {
     check_key(key);
     bool linked = false;
     return retrying(Retry::kStaleOrVanished, "create", url(key), [&] {
-      const FolderChain chain = FolderChain::make(root_, folder_of(key));
+      const FolderChain chain = make_folders_for(key);
       if (!linked) {
         TemporaryFile file(chain.last(), name_of(key), env_);
         file.fill_durably(MemorySource(bytes_of(content)));
@@ -167,7 +168,7 @@ class PosixStore final : public Store {
     check_key(key);
     const MemorySource source(bytes_of(content));
     retrying(Retry::kStaleOrVanished, "write", url(key), [&] {
-      const FolderChain chain = FolderChain::make(root_, folder_of(key));
+      const FolderChain chain = make_folders_for(key);
       try {
         TemporaryFile file(chain.last(), name_of(key), env_);
         file.fill(source);
@@ -182,7 +183,7 @@ class PosixStore final : public Store {
   void extend(std::string_view key, std::string_view content) override {
     check_key(key);
     retrying(Retry::kStaleOrVanished, "write", url(key), [&] {
-      const FolderChain chain = FolderChain::make(root_, folder_of(key));
+      const FolderChain chain = make_folders_for(key);
       Descriptor file =
           open_at(chain.last().get(), name_of(key), O_WRONLY | O_CREAT | O_NOFOLLOW | O_NONBLOCK);
       if (!file) throw CallFailed("open", errno);
@@ -195,7 +196,7 @@ class PosixStore final : public Store {
   void write(std::string_view key, const ByteSource& source) override {
     check_key(key);
     retrying(Retry::kStaleOrVanished, "write", url(key), [&] {
-      const FolderChain chain = FolderChain::make(root_, folder_of(key));
+      const FolderChain chain = make_folders_for(key);
       TemporaryFile file(chain.last(), name_of(key), env_);
       file.fill_durably(source);
       file.rename();
@@ -207,7 +208,7 @@ class PosixStore final : public Store {
     check_key(key);
     const std::string path = url(key);
     return retrying(Retry::kStale, "read", path, [&]() -> std::optional<std::string> {
-      const auto file = open_object(path, root_.size());
+      const auto file = find(path);
       if (!file) return std::nullopt;
       const struct stat found = status_of(file->descriptor);
       return fmt::format("{} {} {}.{}", found.st_ino, found.st_size, found.st_mtim.tv_sec,
@@ -221,9 +222,23 @@ class PosixStore final : public Store {
     return retrying(Retry::kStale, "link", url(key), [&] {
       const FolderChain source = FolderChain::open(root_, folder_of(from));
       if (source.end != FolderChain::End::kReached) return false;
-      const FolderChain chain = FolderChain::make(root_, folder_of(key));
+      const FolderChain chain = make_folders_for(key);
       if (!link_durably(source.last(), name_of(from), chain.last(), name_of(key))) return false;
       syncer_.sync(chain);
+      return true;
+    });
+  }
+
+  [[nodiscard]] bool touch(std::string_view key) override {
+    check_key(key);
+    const std::string path = url(key);
+    return retrying(Retry::kStale, "touch", path, [&] {
+      auto file = find(path);
+      if (!file) return false;
+      if (futimens(file->descriptor.get(), nullptr) == 0) return true;
+      if (errno != EACCES && errno != EPERM) throw CallFailed("futimens", errno);
+      // Another user's file can only be replaced by its like.
+      write(key, FileSource(path, root_.size(), std::move(*file)));
       return true;
     });
   }
@@ -233,7 +248,7 @@ class PosixStore final : public Store {
     check_key(key);
     const std::string path = url(key);
     return retrying(Retry::kStale, "read", path, [&]() -> std::optional<std::string> {
-      const auto file = open_object(path, root_.size());
+      const auto file = find(path);
       if (!file) return std::nullopt;
       if (file->size > limit) {
         throw make_error(ErrorCode::kDamaged, "{} has {} bytes, more than the {} it can have", path,
@@ -248,8 +263,7 @@ class PosixStore final : public Store {
   [[nodiscard]] std::unique_ptr<ByteSource> open(std::string_view key) override {
     check_key(key);
     const std::string path = url(key);
-    auto file =
-        retrying(Retry::kStale, "read", path, [&] { return open_object(path, root_.size()); });
+    auto file = retrying(Retry::kStale, "read", path, [&] { return find(path); });
     return file ? std::make_unique<FileSource>(path, root_.size(), std::move(*file)) : nullptr;
   }
 
@@ -298,10 +312,18 @@ class PosixStore final : public Store {
       tidy_below(chain.last());
       if (folder.empty()) {
         // The folder above the run may well be someone else's, so a refusal is no error.
-        rmdir(root_.c_str());
+        if (rmdir(root_.c_str()) == 0) existed_ = false;
       } else {
         remove_if_empty(chain.folders[chain.folders.size() - 2].get(), name_of(folder));
       }
+    });
+  }
+
+  void remove_temporaries(std::string_view folder) override {
+    check_folder(folder);
+    retrying(Retry::kStale, "tidy", url(folder), [&] {
+      const FolderChain chain = FolderChain::open(root_, folder);
+      if (chain.end == FolderChain::End::kReached) remove_temporary_files(chain.last());
     });
   }
 
@@ -314,6 +336,16 @@ class PosixStore final : public Store {
   }
 
  private:
+  std::optional<OpenFile> find(const std::string& path) {
+    std::optional<OpenFile> file = open_object(path, root_.size());
+    if (file) existed_ = true;
+    return file;
+  }
+
+  [[nodiscard]] FolderChain make_folders_for(std::string_view key) const {
+    return FolderChain::make(root_, folder_of(key), existed_);
+  }
+
   void remove_one(const std::string& key) const {
     const FolderChain chain = FolderChain::open(root_, folder_of(key));
     if (chain.end == FolderChain::End::kAbsent) return;
@@ -333,6 +365,7 @@ class PosixStore final : public Store {
   std::string root_;
   Env env_;
   FolderSyncer syncer_;
+  std::atomic<bool> existed_ = false;  // an object has been found below the root
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "tools/copy/salvage.h"
+#include "storage/run/salvage/salvage.h"
 
 #include <algorithm>
 #include <limits>
@@ -10,12 +10,12 @@
 #include "storage/run/checkpoint/checkpoint_reader.h"
 #include "storage/run/checkpoint/seal.h"
 #include "storage/run/ownership/heartbeat.h"
-#include "tools/copy/log_remains.h"
+#include "storage/run/salvage/revive.h"
 
 namespace stepwell {
 namespace {
 
-using Cause = CopyResult::Left::Cause;
+using Cause = LeftOut::Cause;
 
 constexpr std::int64_t kNever = std::numeric_limits<std::int64_t>::max();
 
@@ -52,13 +52,10 @@ Evidence evidence_in(const entry::Change& change) {
 
 class Salvager {
  public:
-  Salvager(std::shared_ptr<Store> store, Env env)
-      : store_(std::move(store)), env_(std::move(env)) {}
+  Salvager(std::shared_ptr<Store> store, Env env, const LogRemains& log)
+      : store_(std::move(store)), env_(std::move(env)), log_(log) {}
 
-  Salvage run() {
-    // Listed first, so that the log is at least as new as the folders.
-    const std::vector<ListItem> folders = store_->list("steps", {});
-    log_ = read_log_remains(*store_, env_);
+  Salvage run(const std::vector<ListItem>& folders) {
     describe_log();
     index_log();
     for (const ListItem& item : folders) {
@@ -68,6 +65,7 @@ class Salvager {
     drop_other_runs();
     rank_owners();
     replay();
+    if (log_.may_lack_tail) revive_predecessor(store_, env_, log_, result_);
     drop_vanished();
     if (!result_.state.checkpoints.empty()) complete_state();
     return std::move(result_);
@@ -255,8 +253,8 @@ class Salvager {
     if (state.claim) return;
     state.claim = entry::Claim{.owner = state.checkpoints.back().published.id.owner};
     env_.log.warn(
-        "the run's identity and retention rule are lost: the next job sets both, so give it the "
-        "config that the run was trained with");
+        "the run's identity and retention rule are lost: the job that goes on sets both, so it "
+        "needs the config that the run was trained with");
   }
 
   void pass_over_overtaken(std::vector<CheckpointRecord>& records) const {
@@ -286,7 +284,7 @@ class Salvager {
 
   std::shared_ptr<Store> store_;
   Env env_;
-  LogRemains log_;
+  const LogRemains& log_;
   std::string run_id_;
   std::map<std::int64_t, Evidence> evidence_;                   // by sequence
   std::map<std::string, std::int64_t> published_;               // by id: the sequence
@@ -299,7 +297,16 @@ class Salvager {
 }  // namespace
 
 Salvage salvage_run(const std::shared_ptr<Store>& store, const Env& env) {
-  return Salvager(store, env).run();
+  // Listed first, so that the log is at least as new as the folders.
+  const std::vector<ListItem> folders = store->list("steps", {});
+  return salvage_from(store, env, folders, read_log_remains(*store, env));
 }
+
+Salvage salvage_from(const std::shared_ptr<Store>& store, const Env& env,
+                     const std::vector<ListItem>& folders, const LogRemains& log) {
+  return Salvager(store, env, log).run(folders);
+}
+
+std::string author_of(const entry::Change& change) { return evidence_in(change).author; }
 
 }  // namespace stepwell

@@ -17,10 +17,14 @@ struct LogRemains {
   std::map<std::int64_t, LogRecord> records;  // by sequence
   RunState base;                              // from a summary, which makes up for earlier losses
   std::int64_t end = 0;                       // the last sequence known to have existed
-  std::vector<std::string> problems;          // each names its file
+  std::string end_checksum;                   // these two are of that entry
+  std::string end_latest;
+  bool only_gaps = true;  // no entry that exists is bad
+  bool may_lack_tail = true;
+  std::vector<std::string> problems;  // each names its file
 
   // The last sequence between the two, both excluded, whose record is lost. The one past `end`
-  // counts, since nothing shows that a log's tail is missing.
+  // counts if `may_lack_tail`, since nothing would show that.
   [[nodiscard]] std::optional<std::int64_t> last_loss(std::int64_t after,
                                                       std::int64_t before) const;
 };

@@ -1,4 +1,4 @@
-#include "tools/copy/log_remains.h"
+#include "storage/run/salvage/log_remains.h"
 
 #include <algorithm>
 #include <ranges>
@@ -54,7 +54,7 @@ void fill_from_summaries(Store& store, const Env& env, const std::vector<std::in
 }  // namespace
 
 std::optional<std::int64_t> LogRemains::last_loss(std::int64_t after, std::int64_t before) const {
-  std::int64_t candidate = std::min(before - 1, end + 1);
+  std::int64_t candidate = std::min(before - 1, may_lack_tail ? end + 1 : end);
   auto known = std::make_reverse_iterator(records.upper_bound(candidate));
   const std::int64_t floor = std::max(after, base.sequence);
   for (; candidate > floor && known != records.rend() && known->first == candidate; ++known) {
@@ -82,8 +82,12 @@ LogRemains read_log_remains(Store& store, const Env& env) {
     try {
       entries.push_back(fetch(store, env, sequence, WithSummary::kNo));
       ++runs[entries.back().run_id];
+      remains.end_checksum = entries.back().checksum;
+      remains.end_latest = entries.back().latest;
     } catch (const Error& error) {
       if (error.code() != ErrorCode::kDamaged) throw;
+      remains.only_gaps = remains.only_gaps && !store.size(entry_key(sequence));
+      remains.end_checksum.clear();
       remains.problems.emplace_back(error.what());
     }
   }
@@ -93,9 +97,10 @@ LogRemains read_log_remains(Store& store, const Env& env) {
     const std::int64_t sequence = entry.record.sequence;
     if (entry.run_id != remains.run_id) {
       remains.problems.push_back(store.url(entry_key(sequence)) + " belongs to another run");
+      remains.only_gaps = false;
       continue;
     }
-    if (sequence % kSummaryEvery == 0) carriers.push_back(sequence);
+    if (entry.builds_on < sequence - 1) carriers.push_back(sequence);
     remains.records.emplace(sequence, std::move(entry.record));
   }
   fill_from_summaries(store, env, carriers, remains);
