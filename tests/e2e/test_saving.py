@@ -89,6 +89,13 @@ def test_nan_is_not_published_over_good_checkpoints(job, stepwell, location):
     assert len(list(Path(location).glob("steps/*"))) == 1
 
 
+def test_nan_is_named_when_storage_fails_in_the_same_save(job):
+    job.break_storage("fail all .safetensors")
+    # From 16 MiB on, a file is scanned while it is written.
+    failed = job.run(1, "size=4400000", "lanes=1", "steps=1", "nan=0", expect=1)
+    assert "'back' has turned NaN" in failed.stderr
+
+
 def test_training_outlasts_failing_writes_and_tries_again(job, stepwell, location):
     job.run(2, "steps=5")
     job.break_storage("fail 1 .safetensors")

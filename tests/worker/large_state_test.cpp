@@ -158,6 +158,40 @@ TEST(SnapshotBuffer, StaysWhenFrozenTensorsAreSetApart) {
   EXPECT_EQ(resident & 1U, 1U);
 }
 
+std::uint64_t resident_bytes() {
+  std::uint64_t mapped = 0;
+  std::uint64_t resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return resident * static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE));
+}
+
+// Or the first pause after a resume would be spent on page faults.
+TEST_F(LargeStateTest, TheBufferForStateThatARestoreBringsIsFetchedBeforeTheFirstSave) {
+  std::vector<float> weights(4);
+  std::vector<float> moments(32 * kMiB, 1.0F);
+  job(1, [&](Run& run, int /*rank*/) {
+    run.track("weights", view_of(weights));
+    run.track("moments", view_of(moments));
+    run.start();
+    run.save(1);
+    run.finish();
+  });
+  job(1, [&](Run& run, int /*rank*/) {
+    run.track("weights", view_of(weights));
+    std::uint64_t wanted = 0;
+    run.before_restore([&](Restoring& /*restoring*/) {
+      run.track("moments", view_of(moments));
+      wanted = resident_bytes() + (moments.size() * sizeof(float) * 3 / 4);
+    });
+    run.start();
+    for (int waits = 0; resident_bytes() < wanted && waits < 3000; ++waits) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    EXPECT_GE(resident_bytes(), wanted);
+    run.finish();
+  });
+}
+
 TEST_F(LargeStateTest, AFrozenLayerThatTurnsNanIsNoticed) {
   const auto spoil = [](Layers& layers, std::int64_t step, int /*rank*/) {
     if (step == 4) layers.values[4].back() = NAN;

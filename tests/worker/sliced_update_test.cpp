@@ -100,6 +100,31 @@ TEST_F(SlicedUpdateTest, EveryRankUpdatesEverythingIfNotAllOfThemSave) {
   expect_stored(2);
 }
 
+// Taken for traffic, which an uneven split doubles, this update would cost more than any move
+// saves.
+TEST_F(SlicedUpdateTest, ASlowUpdateDoesNotKeepLanesOnASlowRank) {
+  using namespace std::chrono_literals;
+  options.gradients = {.count = kWeights, .lanes = 8};
+  options.steps = 60;
+  std::atomic<bool> moved = false;
+  job(2, [&](Run& run, int rank) {
+    std::vector<float> weights(kWeights);
+    run.track("weights", view_of(weights));
+    for (run.start(); run.keep_going(); run.end_step()) {
+      int lanes = 0;
+      for (; run.next_lane(); ++lanes) std::this_thread::sleep_for(rank == 0 ? 1ms : 80ms);
+      if (lanes > 4 && !moved.exchange(true)) run.request_stop();
+      std::size_t updated = 0;
+      run.reduce_and_update(weights, [&](std::size_t /*begin*/, std::span<const float> sum) {
+        if (std::exchange(updated, updated + sum.size()) == 0) std::this_thread::sleep_for(300ms);
+      });
+      EXPECT_LT(updated, kWeights);
+    }
+    run.finish();
+  });
+  EXPECT_TRUE(moved) << log;
+}
+
 TEST_F(SlicedUpdateTest, RefusesWhatDoesNotFitTheGradient) {
   job(1, [](Run& run, int /*rank*/) {
     std::vector<float> values(kWeights + 2);
