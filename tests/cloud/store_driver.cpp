@@ -67,6 +67,7 @@ class Driver {
     if (op == "create") return store_->create(key, content) == Store::Created::kYes;
     if (op == "read") return or_null(store_->read(key, call.value("limit", kMiB)));
     if (op == "size") return or_null(store_->size(key));
+    if (op == "duplicate") return store_->duplicate(call.at("source").get<std::string>(), key);
     if (op == "open") return (opened_[key] = store_->open(key)) != nullptr;
     if (op == "fetch") return fetch(key);
     if (op == "list") return list(key, call);

@@ -4,6 +4,7 @@ import datetime
 import random
 import shutil
 import subprocess
+import threading
 from urllib.parse import quote
 
 import pytest
@@ -181,6 +182,65 @@ def test_a_complete_that_goes_wrong(s3, store, fault, uploads):
     assert (rule.hits, starts(s3)) == (1, uploads)
     assert s3.get("shard") == pattern(LARGE)
     assert s3.uploads() == []
+
+
+def test_a_complete_may_outlast_the_timeout_while_the_server_is_busy(s3, open_store):
+    done = Response(body=b"<CompleteMultipartUploadResult/>", busy_for=60)
+    s3.proxy.inject(faults.answer(done), is_complete, times=None)
+    open_store(s3.location, STEPWELL_STORAGE_TIMEOUT="4 s").write("shard", size=LARGE)
+    assert sum(map(is_complete, s3.proxy.requests)) == 1
+    assert is_complete(s3.proxy.requests[-1])
+
+
+def test_a_large_object_is_copied_in_parallel_parts(s3, store):
+    s3.put("a b+c", pattern(2 * LARGE))
+    together = threading.Barrier(3, timeout=20)
+
+    def meet(proxy, request):
+        together.wait()
+        return proxy.forward(request)
+
+    rule = s3.proxy.inject(meet, is_part, times=3)
+    assert store.duplicate("copy", source="a b+c")
+    assert (rule.hits, together.broken) == (3, False)
+    assert s3.get("copy") == pattern(2 * LARGE)
+    assert sum(request.length for request in s3.proxy.requests) < 1000
+
+
+def test_an_object_that_is_replaced_midway_is_not_copied(s3, minio, store):
+    def replace(proxy, request):
+        s3.put("frozen", bytes(LARGE))
+        return proxy.forward(request)
+
+    s3.put("frozen", pattern(LARGE))
+    s3.proxy.inject(replace, is_part)
+    with fails(Code.STORAGE, "copy", "PreconditionFailed"):
+        store.duplicate("copy", source="frozen")
+    assert (s3.objects(), s3.uploads()) == (["frozen"], [])
+
+
+@pytest.mark.parametrize("size", [2 * MIB, LARGE])
+def test_a_server_that_ignores_crc32c_gets_signed_uploads(s3, minio, store, size):
+    def is_unsigned(request):
+        return request.headers["x-amz-content-sha256"] == "UNSIGNED-PAYLOAD"
+
+    def accept_unchecked(proxy, request):
+        """Takes what is unsigned without looking at it, and here loses it."""
+        if is_unsigned(request):
+            return Response(headers={"etag": '"0"'})
+        response = proxy.forward(request)
+        response.headers.pop("x-amz-checksum-crc32c", None)
+        return response
+
+    store.write("checked", size=size)
+    assert any(map(is_unsigned, s3.proxy.requests)) and "CRC32C" not in store.log
+    s3.proxy.inject(accept_unchecked, times=None)
+    store.write("first", size=size)
+    s3.proxy.requests.clear()
+    store.write("second", size=size)
+    assert not any(map(is_unsigned, s3.proxy.requests))
+    assert s3.get("first") == s3.get("second") == pattern(size)
+    assert store.log.count("does not confirm CRC32C") == 1
 
 
 def test_a_failed_upload_is_aborted(s3, store):

@@ -150,11 +150,9 @@ std::optional<std::uint64_t> BucketStore::size(std::string_view key) {
 }
 
 std::optional<std::string> BucketStore::version(std::string_view key) {
-  // S3 copies no more in one request.
-  constexpr std::uint64_t kLargestDuplicate = 5'000'000'000;
   Call call = start("read", key);
   std::optional<ObjectInfo> object = stat(call, name_of(key));
-  if (!object || object->version.empty() || object->size > kLargestDuplicate) return std::nullopt;
+  if (!object || object->version.empty()) return std::nullopt;
   return std::move(object->version);
 }
 

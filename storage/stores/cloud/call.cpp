@@ -17,6 +17,7 @@ constexpr Duration kFirstStall = 30s;
 constexpr Duration kFirstPause = 50ms;
 constexpr Duration kLongestPause = 10s;
 constexpr Duration kQuietTime = 3s;
+constexpr int kLongWorkTimeouts = 15;
 // An address that has never answered is more likely mistyped than down.
 constexpr Duration kFirstContact = 10s;
 
@@ -76,6 +77,11 @@ void Call::hurry(Duration timeout) {
   stall_ = std::min(stall_, timeout_ / 4);
 }
 
+void Call::expect_long_work(Duration silence) {
+  least_try_ = kLongWorkTimeouts * timeout_;
+  stall_ = std::clamp(silence, stall_, least_try_);
+}
+
 void Call::renew() {
   start_ = clock_.now();
   failures_ = 0;
@@ -84,7 +90,7 @@ void Call::renew() {
 HttpResponse Call::send(const HttpRequest& request) {
   const std::size_t host = request.url.find("://") + 3;
   host_ = request.url.substr(host, request.url.find('/', host) - host);
-  const Duration total = std::max(time_left(), std::min(kFirstStall, timeout_ / 4));
+  const Duration total = std::max({time_left(), least_try_, std::min(kFirstStall, timeout_ / 4)});
   HttpResponse response = session_.http.send(request, {std::min(stall_, total), total}, clock_);
   if (response.failure == Failure::kRefused) {
     const bool is_tls = request.url.starts_with("https:");
@@ -96,7 +102,8 @@ HttpResponse Call::send(const HttpRequest& request) {
                     : ""));
   }
   // The server may only be slow.
-  if (response.failure == Failure::kStalled) stall_ = std::min(stall_ * 2, timeout_);
+  if (response.failure == Failure::kStalled)
+    stall_ = std::min(stall_ * 2, std::max(timeout_, least_try_));
   return response;
 }
 

@@ -50,6 +50,10 @@ class Call {
   // Gives up sooner than the session would.
   void hurry(Duration timeout);
 
+  // For a request that the server works on for long. Lets it be silent for `silence`, and gives
+  // each try many times the timeout while the server keeps the connection alive.
+  void expect_long_work(Duration silence);
+
   // One try. Throws if the failure is one that no retry can mend.
   [[nodiscard]] HttpResponse send(const HttpRequest& request);
 
@@ -80,6 +84,7 @@ class Call {
   std::string action_;
   Duration timeout_;
   Duration stall_;
+  Duration least_try_{0};
   Instant start_;
   int failures_ = 0;
   bool warned_ = false;

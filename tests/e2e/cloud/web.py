@@ -9,6 +9,7 @@ import ssl
 import struct
 import subprocess
 import threading
+import time
 from dataclasses import dataclass, field
 from email.utils import formatdate
 from functools import cached_property
@@ -51,6 +52,7 @@ class Response:
     body: bytes = b""
     headers: dict = field(default_factory=dict)
     cut_after: int | None = None  # hang up after this many bytes of the body
+    busy_for: int = 0  # send this many spaces before the body, ten a second
 
 
 def json_response(value, status=200, headers=None):
@@ -83,10 +85,16 @@ class Handler(BaseHTTPRequestHandler):
             return
         _ = request.body
         self.send_response_only(response.status)
-        headers = {"date": formatdate(usegmt=True), "content-length": len(response.body)}
+        headers = {
+            "date": formatdate(usegmt=True),
+            "content-length": response.busy_for + len(response.body),
+        }
         for name, value in (headers | response.headers).items():
             self.send_header(name, value)
         self.end_headers()
+        for _ in range(response.busy_for):
+            self.wfile.write(b" ")
+            time.sleep(0.1)
         self.wfile.write(response.body[: response.cut_after])
         if response.cut_after is not None:
             self.close_connection = True

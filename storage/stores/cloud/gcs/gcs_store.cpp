@@ -45,6 +45,7 @@ class GcsStore final : public BucketStore {
     Call call = start("copy an unchanged file to", key);
     const std::string rewrite = fmt::format("{}/rewriteTo/b/{}/o/{}", path_of(name_of(from)),
                                             path().bucket, url_encode(name_of(key)));
+    std::uint64_t furthest = 0;
     for (std::string query;;) {
       Payload body(bytes_of("{}"));
       const auto response = send_unless_absent(
@@ -58,6 +59,10 @@ class GcsStore final : public BucketStore {
       if (!response) return false;
       const Json answer = parse_json(response->body, ErrorCode::kStorage, "the server's answer");
       if (answer.value("done", Json()) == true) return true;
+      const Fields fields = json_fields(response->body, ErrorCode::kStorage, "the server's answer");
+      const std::uint64_t copied = parse_size(field(fields, "totalBytesRewritten")).value_or(0);
+      if (copied > furthest) call.renew();
+      furthest = std::max(furthest, copied);
       const Json token = answer.value("rewriteToken", Json());
       if (!token.is_string() || call.time_left() <= Duration::zero()) {
         throw call.error(ErrorCode::kStorage, "the server does not finish the copy");

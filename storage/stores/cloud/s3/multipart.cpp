@@ -12,6 +12,9 @@ namespace {
 
 constexpr std::uint64_t kMostParts = 10'000;
 constexpr std::uint64_t kUploadThreads = 8;
+constexpr std::uint64_t kCopyThreads = 32;
+// Some servers join the parts by copying them, and say nothing meanwhile.
+constexpr double kSlowestJoinBytesPerSecond = 50e6;
 constexpr Duration kAbortTimeout = std::chrono::seconds(8);
 constexpr std::string_view kTokenHeader = "x-amz-meta-stepwell-upload";
 
@@ -25,22 +28,38 @@ void abort_upload(S3Client& client, Call& call, const std::string& name, const s
 
 class Upload {
  public:
+  // The parts come from `source`, or if that is null from `original`.
   Upload(S3Client& client, Session& session, const std::string& name, const std::string& url,
-         const ByteSource& source)
+         const ByteSource* source, const CopySource* original)
       : client_(client),
         session_(session),
         name_(name),
         url_(url),
         source_(source),
-        part_size_(part_size_for(source.size())),
-        parts_(divide_up(source.size(), part_size_)),
-        token_(session.env.random_hex(32)) {}
+        original_(original),
+        size_(source != nullptr ? source->size() : original->size),
+        part_size_(part_size_for(size_)),
+        parts_(divide_up(size_, part_size_)) {}
 
+  void run() {
+    for (int tries = 0; tries < 3; ++tries) {
+      if (try_once()) return;
+    }
+    throw make_error(ErrorCode::kStorage,
+                     "cannot write {}: the server dropped the upload three times; check that "
+                     "nothing else aborts uploads in this bucket",
+                     url_);
+  }
+
+ private:
   // False if the upload was lost to a conflict or a clean-up, and must start again.
-  bool run() {
+  bool try_once() {
+    lost_ = false;
+    token_ = session_.env.random_hex(32);
     begin();
     try {
-      run_in_parallel(*session_.env.clock, parts_.size(), kUploadThreads,
+      run_in_parallel(*session_.env.clock, parts_.size(),
+                      source_ != nullptr ? kUploadThreads : kCopyThreads,
                       [&](std::uint64_t index, const Clock& clock) { send_part(index, clock); });
       if (!lost_ && complete()) return true;
     } catch (...) {
@@ -51,7 +70,6 @@ class Upload {
     return false;
   }
 
- private:
   struct Part {
     std::string etag;
     std::string crc32c;
@@ -68,7 +86,8 @@ class Upload {
                                   {"content-type", "application/octet-stream"}},
                       .permission = "s3:PutObject",
                       .result = "InitiateMultipartUploadResult"};
-    if (client_.uses_crc32c()) request.headers["x-amz-checksum-algorithm"] = "CRC32C";
+    if (source_ != nullptr && client_.uses_crc32c())
+      request.headers["x-amz-checksum-algorithm"] = "CRC32C";
     id_ = client_.send(call, request).xml.document_element().child_value("UploadId");
     if (id_.empty()) throw call.error(ErrorCode::kStorage, "the server gave no upload id");
   }
@@ -76,19 +95,29 @@ class Upload {
   void send_part(std::uint64_t index, const Clock& clock) {
     if (lost_) return;
     const std::uint64_t offset = index * part_size_;
-    Payload body(source_, offset, std::min(part_size_, source_.size() - offset), session_.windows,
-                 clock);
+    const std::uint64_t size = std::min(part_size_, size_ - offset);
     S3Request request{.method = "PUT",
                       .name = name_,
                       .query = {{"partNumber", std::to_string(index + 1)}, {"uploadId", id_}},
-                      .body = &body,
                       .permission = "s3:PutObject",
                       .allow = {"NoSuchUpload"}};
-    parts_[index].crc32c = client_.protect(request);
+    std::optional<Payload> body;
+    if (source_ != nullptr) {
+      request.body = &body.emplace(*source_, offset, size, session_.windows, clock);
+      parts_[index].crc32c = client_.protect(request);
+    } else {
+      request.headers = {
+          {"x-amz-copy-source", original_->path},
+          {"x-amz-copy-source-if-match", original_->etag},
+          {"x-amz-copy-source-range", fmt::format("bytes={}-{}", offset, offset + size - 1)}};
+      request.permission = "s3:GetObject and s3:PutObject";
+      request.result = "CopyPartResult";
+    }
     Call call = start(clock);
     const S3Reply reply = client_.send(call, request);
     if (!reply.code.empty()) lost_ = true;
-    parts_[index].etag = reply.http.header("etag");
+    parts_[index].etag =
+        body ? reply.http.header("etag") : reply.xml.document_element().child_value("ETag");
   }
 
   bool complete() {
@@ -105,6 +134,7 @@ class Upload {
     const std::string text = xml_text(xml);
     Payload body(bytes_of(text));
     Call call = start(*session_.env.clock);
+    call.expect_long_work(from_seconds(static_cast<double>(size_) / kSlowestJoinBytesPerSecond));
     const S3Reply reply =
         client_.send(call, {.method = "POST",
                             .name = name_,
@@ -146,7 +176,9 @@ class Upload {
   Session& session_;
   const std::string& name_;
   const std::string& url_;
-  const ByteSource& source_;
+  const ByteSource* source_;
+  const CopySource* original_;
+  std::uint64_t size_;
   std::uint64_t part_size_;
   std::vector<Part> parts_;
   std::string token_;
@@ -185,13 +217,12 @@ std::uint64_t part_size_for(std::uint64_t total) {
 
 void upload_in_parts(S3Client& client, Session& session, const std::string& name,
                      const std::string& url, const ByteSource& source) {
-  for (int tries = 0; tries < 3; ++tries) {
-    if (Upload(client, session, name, url, source).run()) return;
-  }
-  throw make_error(ErrorCode::kStorage,
-                   "cannot write {}: the server dropped the upload three times; check that "
-                   "nothing else aborts uploads in this bucket",
-                   url);
+  Upload(client, session, name, url, &source, nullptr).run();
+}
+
+void copy_in_parts(S3Client& client, Session& session, const std::string& name,
+                   const std::string& url, const CopySource& source) {
+  Upload(client, session, name, url, nullptr, &source).run();
 }
 
 void abort_uploads(S3Client& client, Call& call, const std::string& prefix) {

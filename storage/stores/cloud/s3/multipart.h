@@ -16,6 +16,17 @@ inline constexpr std::uint64_t kSmallestPart = kWindowSize;
 void upload_in_parts(S3Client& client, Session& session, const std::string& name,
                      const std::string& url, const ByteSource& source);
 
+// An object that the server copies, as long as it has this ETag.
+struct CopySource {
+  std::string path;  // "/bucket/name", encoded
+  std::string etag;
+  std::uint64_t size = 0;
+};
+
+// Like `upload_in_parts`, with no data passing through this host.
+void copy_in_parts(S3Client& client, Session& session, const std::string& name,
+                   const std::string& url, const CopySource& source);
+
 // Aborts the unfinished uploads whose names start with `prefix`.
 void abort_uploads(S3Client& client, Call& call, const std::string& prefix);
 

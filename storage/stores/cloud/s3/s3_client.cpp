@@ -18,6 +18,9 @@ constexpr std::string_view kUseGs =
 // A server that refuses a larger body unread resets the connection, and its answer is lost.
 constexpr std::uint64_t kAskBeforeSending = 128 * kKiB;
 
+constexpr const char* kCrcHeader = "x-amz-checksum-crc32c";
+constexpr std::string_view kUnsignedPayload = "UNSIGNED-PAYLOAD";
+
 // How often one call follows a new region, date or credential.
 constexpr int kMostCorrections = 4;
 
@@ -115,8 +118,8 @@ std::string S3Client::protect(S3Request& request) const {
   std::uint32_t crc = 0;
   request.body->scan([&](Bytes piece) { crc = crc32c(piece, crc); });
   // SHA-256 at both ends would cost more than the transfer. The CRC's header is signed.
-  if (request.body->size() > kMiB) request.payload_hash = "UNSIGNED-PAYLOAD";
-  return request.headers["x-amz-checksum-crc32c"] = crc32c_text(crc);
+  if (request.body->size() > kMiB && !ignores_crc32c_) request.payload_hash = kUnsignedPayload;
+  return request.headers[kCrcHeader] = crc32c_text(crc);
 }
 
 HttpRequest S3Client::prepare(Call& call, const S3Request& request, const std::string& region,
@@ -142,6 +145,19 @@ HttpRequest S3Client::prepare(Call& call, const S3Request& request, const std::s
   return http;
 }
 
+// A server that has checked the CRC repeats it. Some others accept the header and ignore it.
+bool S3Client::confirms_crc32c(const S3Request& request, const HttpResponse& response) {
+  const std::string sent = field(request.headers, kCrcHeader);
+  if (sent.empty() || response.header(kCrcHeader) == sent) return true;
+  if (!ignores_crc32c_.exchange(true)) {
+    session_.env.log.info(
+        "the server of bucket {} does not confirm CRC32C, so a signed SHA-256 protects uploads, "
+        "which is slower",
+        bucket_);
+  }
+  return false;
+}
+
 bool S3Client::follow_region(const S3Reply& reply, const std::string& used) {
   const int status = reply.http.status;
   if (status != 301 && status != 307 && status != 400) return false;
@@ -163,8 +179,7 @@ bool S3Client::follow_region(const S3Reply& reply, const std::string& used) {
 }
 
 S3Reply S3Client::send(Call& call, const S3Request& request) {
-  const std::string hash =
-      request.payload_hash.empty() ? sha256_of(request.body) : request.payload_hash;
+  std::string hash = request.payload_hash.empty() ? sha256_of(request.body) : request.payload_hash;
   int corrections = 0;
   while (true) {
     const Credential credential =
@@ -178,7 +193,12 @@ S3Reply S3Client::send(Call& call, const S3Request& request) {
     if (http.headers.contains("x-guploader-uploadid")) {
       throw call.error(ErrorCode::kUnsupported, kUseGs);
     }
-    if (read_reply(request, reply)) return reply;
+    if (read_reply(request, reply)) {
+      if (confirms_crc32c(request, http) || hash != kUnsignedPayload) return reply;
+      hash = sha256_of(request.body);
+      call.renew();
+      continue;
+    }
     if (std::ranges::find(request.allow, reply.code) != request.allow.end()) return reply;
 
     std::string cause =

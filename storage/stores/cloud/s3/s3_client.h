@@ -61,6 +61,7 @@ class S3Client {
   [[nodiscard]] HttpRequest prepare(Call& call, const S3Request& request, const std::string& region,
                                     std::string_view payload_hash,
                                     const Credential& credential) const;
+  [[nodiscard]] bool confirms_crc32c(const S3Request& request, const HttpResponse& response);
   [[nodiscard]] bool follow_region(const S3Reply& reply, const std::string& used);
   [[nodiscard]] Error explain(const Call& call, const S3Request& request, const S3Reply& reply,
                               const std::string& cause, const Credential& credential) const;
@@ -70,6 +71,7 @@ class S3Client {
   std::optional<Url> endpoint_;
   bool path_style_ = false;
   bool uses_crc32c_;
+  std::atomic<bool> ignores_crc32c_ = false;
   CredentialCache credentials_;
   mutable std::mutex mutex_;
   std::string region_;  // empty until one is set or learned

@@ -47,6 +47,14 @@ class S3Store final : public BucketStore {
   bool duplicate(std::string_view from, std::string_view key) override {
     Call call = start("copy an unchanged file to", key);
     const std::string source = fmt::format("/{}/{}", path().bucket, url_encode(name_of(from), "/"));
+    const std::optional<ObjectInfo> object = stat(call, name_of(from));
+    if (!object) return false;
+    // One request copies at the speed of one stream, which is slower than uploading in parts.
+    if (object->size > kSmallestPart) {
+      copy_in_parts(client_, session(), name_of(key), url(key),
+                    {source, object->version, object->size});
+      return true;
+    }
     const S3Request request{.method = "PUT",
                             .name = name_of(key),
                             .headers = {{"x-amz-copy-source", source}},
