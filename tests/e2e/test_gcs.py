@@ -9,7 +9,7 @@ import pytest
 from cloud import proxy as faults
 from cloud.driver import MIB, Code, fails, pattern
 from cloud.proxy import FaultProxy
-from cloud.web import Response, free_port, json_response
+from cloud.web import Response, Server, free_port, json_response
 
 SIZE = 5 * MIB + 3
 UNIT = 256 * 1024
@@ -253,6 +253,17 @@ def test_a_file_that_cannot_work_is_refused(gcs, google, open_store, tmp_path, c
         open_store(gcs.location, GOOGLE_APPLICATION_CREDENTIALS="bad.json").read("k")
     with fails(Code.INVALID, "path, not its content", without=["hunter22"]):
         open_store(gcs.location, GOOGLE_APPLICATION_CREDENTIALS=content).read("k")
+
+
+def test_a_new_pod_waits_for_its_metadata_server(gcs, google, open_store, cleanup):
+    port = free_port()
+    pod = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "GCE_METADATA_HOST": f"127.0.0.1:{port}"}
+    store = open_store(gcs.location, NO_GCE_CHECK=None, **pod)
+    store.begin("read", "k")
+    time.sleep(5)
+    cleanup(Server(google, port=port))
+    assert store.finish() is None
+    assert google.sent() == "Bearer machine-token-1"
 
 
 def test_a_revoked_login_is_named_but_not_shown(gcs, google, user_file, open_store):

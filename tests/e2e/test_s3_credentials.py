@@ -153,15 +153,17 @@ def test_each_source_works_and_beats_the_ones_after_it(aws, environment, write, 
     expect("instance-1")
     environment.update(container(aws))
     expect("container-2")
-    environment.update(AWS_ROLE_ARN=ROLE, AWS_WEB_IDENTITY_TOKEN_FILE=write("jwt", "a.b+c\n"))
-    expect("web-3")
-    assert aws.sts_calls[0].form.items() >= {("WebIdentityToken", "a.b+c"), ("RoleArn", ROLE)}
-    assert "authorization" not in aws.sts_calls[0].headers
     key = aws.issue("process", "SessionToken") | {"Version": 1}
     write(".aws/config", "[default]\n" + process_printing(write, key))
-    expect("process-4")
+    expect("process-3")
     write(".aws/credentials", "\ufeff; saved by Notepad\r\n[default]\r\n" + keys_of("file"))
     expect("file", has_token=False)
+    environment.update(AWS_ROLE_ARN=ROLE, AWS_WEB_IDENTITY_TOKEN_FILE=write("jwt", "a.b+c\n"))
+    expect("web-4")
+    assert aws.sts_calls[0].form.items() >= {("WebIdentityToken", "a.b+c"), ("RoleArn", ROLE)}
+    assert "authorization" not in aws.sts_calls[0].headers
+    write(".aws/config", f"[default]\nrole_arn = {ROLE}\nsource_profile = default\n")
+    expect("role-5")
     environment.update(AWS_ACCESS_KEY_ID="own", AWS_SECRET_ACCESS_KEY="secret-own\r")
     expect("own", has_token=False)
     assert read(STEPWELL_STORAGE_ANONYMOUS=1) == ""
@@ -246,6 +248,13 @@ def test_sts_refusals_do_not_show_the_token(aws, write, read):
     aws.broken = error(400, "InvalidIdentityToken", f"Cannot verify {token}")
     with fails(Code.DENIED, "InvalidIdentityToken", ROLE, without=["private-claims"]):
         read(AWS_ROLE_ARN=ROLE, AWS_WEB_IDENTITY_TOKEN_FILE=write("jwt", token))
+
+
+def test_a_token_that_sts_could_not_verify_in_time_is_offered_again(aws, write, read, serve):
+    refusals = [error(400, "InvalidIdentityToken", "Couldn't retrieve verification key")] * 3
+    sts = serve(lambda request: refusals.pop() if refusals else aws(request))
+    web = {"AWS_ROLE_ARN": ROLE, "AWS_WEB_IDENTITY_TOKEN_FILE": write("jwt", "a.b.c")}
+    assert read(AWS_ENDPOINT_URL_STS=sts.url, **web) == "web-1"
 
 
 def test_a_key_is_kept_while_it_is_good_and_replaced_before_it_expires(aws, open_store):

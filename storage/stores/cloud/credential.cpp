@@ -75,10 +75,15 @@ bool CredentialCache::replace(Call& call, const Credential& refused) {
 }
 
 bool answers_at_all(const Call& call, const HttpRequest& request) {
-  for (const Duration limit : {1s, 2s}) {
-    const HttpResponse response = call.session().http.send(request, {limit, limit}, call.clock());
-    if (response.ok() || (response.status != 0 && response.is_transient())) return true;
-  }
+  // In a new pod the server takes some seconds to listen.
+  const bool in_pod = !call.session().variables.get("KUBERNETES_SERVICE_HOST").empty();
+  const Instant deadline =
+      call.clock().now() + std::min<Duration>(in_pod ? 30s : 3s, call.time_left());
+  do {
+    const HttpResponse response = call.session().http.send(request, {2s, 2s}, call.clock());
+    if (response.status != 0) return response.ok() || response.is_transient();
+    call.clock().sleep(250ms);
+  } while (call.clock().now() < deadline);
   return false;
 }
 

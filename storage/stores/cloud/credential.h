@@ -48,7 +48,7 @@ class CredentialCache {
   Instant quiet_until_;
 };
 
-// Whether a metadata server is there at all. Most machines have none, so this gives up quickly.
+// Whether a metadata server is there at all. Most machines have none, so this soon gives up.
 [[nodiscard]] bool answers_at_all(const Call& call, const HttpRequest& request);
 
 // The strings and numbers at the top level of a JSON object.

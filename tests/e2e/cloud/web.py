@@ -113,8 +113,8 @@ class Server(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 256
 
-    def __init__(self, answer, certificate=None):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, answer, certificate=None, port=0):
+        super().__init__(("127.0.0.1", port), Handler)
         self.answer = answer
         self.connections = 0
         self.closing = threading.Event()

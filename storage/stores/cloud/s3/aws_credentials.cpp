@@ -14,6 +14,8 @@ namespace stepwell::cloud {
 namespace {
 
 constexpr std::size_t kLongestRoleChain = 8;
+// STS also calls a token invalid when it could not reach the issuer in time.
+constexpr int kRetriesOfInvalidToken = 6;
 
 // The fields have these names in STS's XML and in the JSON of all other sources.
 Credential from_fields(const Call& call, std::string source, const Fields& fields) {
@@ -69,8 +71,12 @@ class Sources {
 
   Credential first() {
     if (auto found = from_environment()) return *found;
+    // As in botocore, only a role with credentials of its own to assume it beats web identity.
+    const Fields profile = config_.profile(config_.profile_name());
+    if (!profile.contains("role_arn") || profile.contains("web_identity_token_file")) {
+      if (auto found = from_web_identity()) return *found;
+    }
     if (auto found = from_profile(config_.profile_name())) return *found;
-    if (auto found = from_web_identity()) return *found;
     if (auto found = from_container()) return *found;
     if (auto found = from_instance()) return *found;
     throw call_.error(
@@ -192,6 +198,7 @@ class Sources {
     const Url url = config_.endpoint("sts").value_or(aws_endpoint("sts", region));
     const std::string text = encode_query(form);
     Payload body(bytes_of(text));
+    int invalid_tokens = 0;
     while (true) {
       HttpRequest request{.method = "POST", .url = url.origin() + url.path, .body = &body};
       request.headers = {{"host", url.authority},
@@ -220,8 +227,10 @@ class Sources {
       }
       const std::string code = find("Code").child_value();
       const std::string cause = call.describe(response, code, find("Message").child_value());
-      if (!response.is_transient() && code != "Throttling" && code != "IDPCommunicationError" &&
-          offset == session.clock_offset_ms) {
+      const bool may_pass =
+          response.is_transient() || code == "Throttling" || code == "IDPCommunicationError" ||
+          (code == "InvalidIdentityToken" && ++invalid_tokens <= kRetriesOfInvalidToken);
+      if (!may_pass && offset == session.clock_offset_ms) {
         throw call.error(ErrorCode::kDenied,
                          fmt::format("{}; {} must allow sts:{}", cause, printable(form["RoleArn"]),
                                      form["Action"]));
