@@ -114,6 +114,41 @@ def test_bare_404s_from_the_emulator_still_tell_bucket_from_object(gcs, open_sto
         open_store("gs://mistyped/run", **bare).read("k")
 
 
+def test_what_is_replaced_may_not_be_cached(gcs, store):
+    bodies = []
+    gcs.proxy.inject(lambda proxy, request: bodies.append(request.body) or proxy.forward(request))
+    store.put("live/owner", content="1")
+    metadata = json.loads(bodies[0].split(b"\r\n")[3])
+    assert (metadata["name"], metadata["cacheControl"]) == ("runs/a/live/owner", "no-store")
+
+
+def test_tidy_removes_the_empty_folders_of_a_hierarchical_bucket(gcs, store):
+    folders = gcs.server.folders[gcs.name] = set()
+    gone = ["steps/1 a/state/rank", "steps/1 ab/model", "steps/2/state/rank"]
+    for key in [*gone, "steps/2/kept"]:
+        store.put(key)
+    store.remove(keys=gone)
+    for folder in ("steps/1 a", "steps/2", "steps/absent"):
+        store.tidy(folder)
+    above = {"runs/", "runs/a/"}
+    assert folders - above == {f"runs/a/steps/{name}" for name in ("", "1 ab/", "2/")}
+    store.remove(keys=["steps/2/kept"])
+    store.tidy("")
+    assert folders == above
+
+
+def test_folders_that_cannot_be_removed_fail_nothing(gcs, store, open_store):
+    flat = open_store(gcs.location)
+    flat.tidy("steps/1")
+    flat.tidy("steps/2")
+    assert (len(gcs.proxy.requests), flat.log) == (1, "")
+    gcs.server.folders[gcs.name] = set()
+    gcs.proxy.inject(faults.answer(gcs.server.error(403)), lambda r: r.method == "DELETE", None)
+    store.tidy("steps/1")
+    store.tidy("steps/2")
+    assert store.log.count("storage.folders.delete") == 1
+
+
 def decode(text):
     return base64.urlsafe_b64decode(text + "==")
 

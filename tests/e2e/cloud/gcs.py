@@ -1,8 +1,8 @@
 """gcp-storage-emulator, behind a front that enforces what it ignores.
 
 The front adds: ifGenerationMatch=0; paging and startOffset in listings; the two 404 messages;
-chunks in multiples of 256 KiB; no Range header while nothing is stored; and the answer of a
-finished upload session.
+chunks in multiples of 256 KiB; no Range header while nothing is stored; the answer of a
+finished upload session; and the folders of a bucket with a hierarchical namespace.
 """
 
 import json
@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from gcp_storage_emulator.server import create_server
 
-from cloud.web import Request, free_port, json_response, send
+from cloud.web import Request, Response, free_port, json_response, send
 
 PAGE_ITEMS = 1000
 CHUNK_UNIT = 256 * 1024
@@ -32,6 +32,7 @@ class GcsServer:
         self._emulator.start()
         self._lock = threading.Lock()
         self._finished = {}
+        self.folders = {}  # by bucket, for those that a test makes hierarchical
 
     def __enter__(self):
         return self
@@ -46,8 +47,12 @@ class GcsServer:
 
     def forward(self, request):
         _ = request.body  # a slow client must not hold the lock
-        bucket, name = re.search(r"/b/([^/]+)/o/?(.*)", request.path).groups()
+        bucket, kind, name = re.search(r"/b/([^/]+)/(o|folders)/?(.*)", request.path).groups()
         with self._lock:
+            if kind == "folders":
+                return self._serve_folders(request, bucket, name)
+            if bucket in self.folders and (made := request.query.get("name")):
+                self.folders[bucket] |= {made[: end.end()] for end in re.finditer("/", made)}
             if "upload_id" in request.query:
                 return self._continue_upload(request)
             if request.query.get("ifGenerationMatch") == "0":
@@ -60,6 +65,20 @@ class GcsServer:
                     return self.error(404, message="The specified bucket does not exist.")
                 return self.error(404, message=f"No such object: {bucket}/{name}")
         return page_of(request, response) if request.method == "GET" and not name else response
+
+    def _serve_folders(self, request, bucket, name):
+        folders = self.folders.get(bucket)
+        if folders is None:
+            return self.error(409, message="This is a flat bucket.")
+        if request.method == "GET":
+            found = sorted(one for one in folders if one.startswith(request.query["prefix"]))
+            return json_response({"items": [{"name": one} for one in found]} if found else {})
+        if name not in folders:
+            return self.error(404, message="No such folder.")
+        if any(one.startswith(name) for one in [*self.names(bucket), *folders - {name}]):
+            return self.error(409, message="Not empty.")
+        folders.remove(name)
+        return Response(204)
 
     def _continue_upload(self, request):
         session = request.query["upload_id"]

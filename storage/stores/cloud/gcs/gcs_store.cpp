@@ -1,3 +1,5 @@
+#include <set>
+
 #include "base/json.h"
 #include "base/parallel.h"
 #include "base/text.h"
@@ -82,10 +84,57 @@ class GcsStore final : public BucketStore {
                     });
   }
 
-  // An unfinished upload is neither listed nor charged for, and expires by itself.
-  void tidy(std::string_view folder) override { check_folder(folder); }
+  // An unfinished upload is neither listed nor charged for, and expires by itself. Only a bucket
+  // with a hierarchical namespace keeps empty folders.
+  void tidy(std::string_view folder) override {
+    const std::string prefix = prefix_of(folder);
+    if (prefix.empty() || leaves_folders_) return;
+    Call call = start("remove the empty folders in", folder);
+    for (const std::string& name : folders_from(call, prefix)) {
+      // Deleting the run's own folder would take along the permissions that were granted on it.
+      if (name == path().prefix) continue;
+      const HttpResponse response = client_.send(
+          call, {.http = {.method = "DELETE", .url = folders_path() + '/' + url_encode(name)},
+                 .permission = "storage.folders.delete",
+                 .allow = {403, 404, 409}});  // 409: it is not empty
+      call.renew();
+      if (response.status != 403) continue;
+      if (!leaves_folders_.exchange(true)) {
+        session().env.log.warn(
+            "empty folders stay in {}; the credentials need storage.folders.delete", url(""));
+      }
+      return;
+    }
+  }
 
  private:
+  [[nodiscard]] std::string folders_path() const {
+    return "/storage/v1/b/" + path().bucket + "/folders";
+  }
+
+  // The folder and those below it, deepest first. One page holds far more than a checkpoint has.
+  std::set<std::string, std::greater<>> folders_from(Call& call, const std::string& prefix) {
+    const HttpResponse response = client_.send(
+        call, {.http = {.url = folders_path() + "?prefix=" + url_encode(prefix)},
+               .permission = "storage.folders.list",
+               // A flat bucket answers 409, and emulators whatever they like.
+               .allow = {400, 403, 404, 405, 409, 501},
+               .is_sound = [](const auto& answer) { return is_json_object(answer.body); }});
+    if (!response.ok()) {
+      leaves_folders_ = true;
+      return {};
+    }
+    std::set<std::string, std::greater<>> names{prefix};
+    const Json body = parse_json(response.body, ErrorCode::kStorage, "the server's listing");
+    for (const Json& item : body.value("items", Json::array())) {
+      const auto name = item.find("name");
+      if (name != item.end() && name->is_string() && name->get<std::string>().starts_with(prefix)) {
+        names.insert(name->get<std::string>());
+      }
+    }
+    return names;
+  }
+
   [[nodiscard]] std::string path_of(const std::string& name) const {
     return client_.objects_path() + '/' + url_encode(name);
   }
@@ -95,10 +144,12 @@ class GcsStore final : public BucketStore {
   bool insert(Call& call, const std::string& name, std::string_view content, bool only_new) {
     const std::string crc = crc32c_text(crc32c(bytes_of(content)));
     const std::string boundary = session().env.random_hex(32);
+    // A public object is otherwise served from a cache for an hour, and heartbeats change.
+    const Json metadata{{"name", name}, {"crc32c", crc}, {"cacheControl", "no-store"}};
     const std::string text = fmt::format(
         "--{0}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n{1}\r\n"
         "--{0}\r\nContent-Type: {2}\r\n\r\n{3}\r\n--{0}--\r\n",
-        boundary, Json{{"name", name}, {"crc32c", crc}}.dump(-1, ' ', true),
+        boundary, metadata.dump(-1, ' ', true),
         name.ends_with(".json") ? "application/json" : "application/octet-stream", content);
     Payload body(bytes_of(text));
     GcsRequest request{
@@ -203,6 +254,7 @@ class GcsStore final : public BucketStore {
 
   GcsClient client_;
   std::atomic<bool> has_seen_bucket_ = false;
+  std::atomic<bool> leaves_folders_ = false;  // it has none, or we may not remove them
 };
 
 }  // namespace
