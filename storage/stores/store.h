@@ -74,6 +74,9 @@ class Store {
   // How long an object that another host made may still look absent here.
   [[nodiscard]] virtual Duration absence_lag() const { return Duration::zero(); }
 
+  // How long an object that another host replaced may still show its old content here.
+  [[nodiscard]] virtual Duration change_lag() const { return Duration::zero(); }
+
   // Makes a small object, whole or not at all, unless the key is taken. After kYes it is durable,
   // with the folders above it. kAlreadyExists can be an earlier try of this very call: read it.
   [[nodiscard]] virtual Created create(std::string_view key, std::string_view content) = 0;

@@ -75,6 +75,16 @@ TEST_F(OwnershipTest, AHeartbeatThatACacheHidesIsWaitedFor) {
   EXPECT_TRUE(throws(ErrorCode::kNotOwner, {}, [&] { second.start(); }));
 }
 
+TEST_F(OwnershipTest, AHeartbeatThatACacheHoldsStillIsWaitedFor) {
+  Job& owner = start_job();
+  clock->on_sleep = [&] {
+    if (clock->elapsed() > 60s) owner.beat();
+  };
+  Job& second = new_job();
+  second.store->lag_of_changes = 65s;
+  EXPECT_TRUE(throws(ErrorCode::kNotOwner, {}, [&] { second.start(); }));
+}
+
 TEST_F(OwnershipTest, ANewerClaimEndsTheWait) {
   start_job();
   clock->on_sleep = [&] { start_job(); };

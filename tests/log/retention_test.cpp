@@ -139,6 +139,18 @@ TEST_F(RetentionTest, APinHoldsWhileItsCounterMovesAndThenLapses) {
       throws(ErrorCode::kRetired, {}, [&] { return take_pin(*store, reader, env, id, "", 1s); }));
 }
 
+TEST_F(RetentionTest, APinThatACacheHoldsStillLapsesLater) {
+  Job& job = start_job({.last = 1});
+  job.store->lag_of_changes = 65s;
+  RunLog reader(store, env);
+  (void)take_pin(*store, reader, env, save_steps(job, 1, 2)[0], "val", 10s);
+  for (int second = 0; second < 74; ++second, clock->advance(1s)) {
+    ASSERT_TRUE(job.collect().pending);
+  }
+  clock->advance(4s);
+  EXPECT_FALSE(job.collect().pending);
+}
+
 TEST_F(RetentionTest, APinThatWinsTheRaceForTheSlotIsRespected) {
   Job& job = start_job({.last = 1});
   const CheckpointId id = save_steps(job, 1, 2)[0];

@@ -294,6 +294,30 @@ TEST_F(Posix, OnlyNetworkFileSystemsHaveAnAbsenceLag) {
   EXPECT_EQ(lag_on(0x6969), std::chrono::seconds(65));  // NFS
 }
 
+TEST_F(Posix, MountOptionsSetHowLongCachesAreOutwaited) {
+  fs::create_directories(base / "my nfs");
+  fs::create_directory_symlink(base / "my nfs", base / "link");
+  const auto linked = open_store((base / "link/runs/a").string(), env);
+  const auto lags_with = [&](const std::string& options) {
+    const std::string point = fs::canonical(base).string() + "/my\\040nfs";
+    std::ofstream(base / "mounts") << "auto " << point << " autofs rw 0 0\n"
+                                   << "nas:/a " << point << " nfs rw," << options << " 0 0\n"
+                                   << "nas:/b " << point << "/run nfs nocto,acdirmax=9000 0 0\n"
+                                   << "/dev/sda / ext4 rw 0 0\n";
+    const SystemCallHook hook([&](const SystemCall& call) -> long {
+      if (call.path == "/proc/self/mounts") return open((base / "mounts").c_str(), O_RDONLY);
+      const long result = call.perform();
+      if (call.name == "statfs") static_cast<struct statfs*>(call.result)->f_type = 0x6969;
+      return result;
+    });
+    return std::pair(to_seconds(linked->absence_lag()), to_seconds(linked->change_lag()));
+  };
+  EXPECT_THAT(lags_with("vers=4.2,hard"), testing::Pair(65, 0));
+  EXPECT_THAT(lags_with("acregmax=600,acdirmin=600,acdirmax=600"), testing::Pair(605, 0));
+  EXPECT_THAT(lags_with("hard,nocto"), testing::Pair(65, 65));
+  EXPECT_THAT(lags_with("acregmax=900,acdirmax=120,nocto"), testing::Pair(125, 905));
+}
+
 TEST_F(Posix, ACachedAbsenceEndsWhenItsFolderIsOpened) {
   write("log/1", "x");
   bool cached = true;

@@ -27,11 +27,13 @@ class FaultyStore final : public Store {
   std::function<void(const Call&)> after_create;       // throwing here loses the reply
   std::function<bool(std::string_view)> looks_absent;  // as in a stale cache
   Duration lag{0};
+  Duration lag_of_changes{0};
   std::int64_t requests = 0;
 
   [[nodiscard]] std::string url(std::string_view key) const override { return inner_->url(key); }
   [[nodiscard]] bool is_local() const override { return inner_->is_local(); }
   [[nodiscard]] Duration absence_lag() const override { return lag; }
+  [[nodiscard]] Duration change_lag() const override { return lag_of_changes; }
 
   [[nodiscard]] Created create(std::string_view key, std::string_view content) override {
     begin({"create", key, content});

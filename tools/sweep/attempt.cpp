@@ -78,12 +78,12 @@ class TrialAttempt {
 
   [[nodiscard]] TrialReport held_by(const TrialRecord& last) const {
     const std::optional<std::string> counter = store_->read(kTrialCounterKey, kKiB);
-    return {
-        order_.index,
-        Kind::kHeld,
-        last.process.str(),
-        {last.number, counter ? std::optional(hash_text(*counter).low) : std::nullopt,
-         is_known_dead(last.process, self_), last.timeout, store_->absence_lag(), look_again()}};
+    return {order_.index,
+            Kind::kHeld,
+            last.process.str(),
+            {last.number, counter ? std::optional(hash_text(*counter).low) : std::nullopt,
+             is_known_dead(last.process, self_), last.timeout + store_->change_lag(),
+             store_->absence_lag(), look_again()}};
   }
 
   [[nodiscard]] std::optional<TrialReport> reason_to_leave(const TrialRecord& last) const {

@@ -13,6 +13,7 @@ class FolderStore final : public Store {
   }
   [[nodiscard]] bool is_local() const override { return root_->is_local(); }
   [[nodiscard]] Duration absence_lag() const override { return root_->absence_lag(); }
+  [[nodiscard]] Duration change_lag() const override { return root_->change_lag(); }
 
   Created create(std::string_view key, std::string_view content) override {
     return root_->create(full(key), content);

@@ -108,7 +108,8 @@ void outwait_owner(Store& store, RunLog& log, const Env& env, const ClaimRequest
 
     const entry::Claim& owner = *state.claim;
     const Duration patience =
-        std::max(request.claim.owner_timeout, kFewestMissedBeats * owner.beat_interval);
+        std::max(request.claim.owner_timeout, kFewestMissedBeats * owner.beat_interval) +
+        store.change_lag();
     const Instant began = env.clock->now();
     const std::optional<Heartbeat> beat = read_heartbeat(store, watched);
     watch.observe(beat ? std::optional(beat->counter) : std::nullopt, began, env.clock->now());

@@ -20,7 +20,8 @@ void Peers::look(RunView& view, const std::vector<entry::Pin>& pins) {
     watched.counter.observe(reading, began, clock.now());
     watched.next_look = began + pin.timeout / 8;
     watched.lapsed = is_known_dead(pin.process, view.process()) ||
-                     watched.counter.stood_still(pin.timeout, view.store()->absence_lag());
+                     watched.counter.stood_still(pin.timeout + view.store()->change_lag(),
+                                                 view.store()->absence_lag());
   }
 }
 

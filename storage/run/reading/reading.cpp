@@ -35,7 +35,8 @@ std::optional<Error> loss_in(const std::function<void()>& action) {
 Duration longest_wait(const RunState& state, const Store& store) {
   Duration pins{0};
   for (const auto& [token, pin] : state.pins) pins = std::max(pins, pin.timeout);
-  return pins + store.absence_lag() + state.claim->keep.grace + std::chrono::seconds(30);
+  return pins + store.change_lag() + store.absence_lag() + state.claim->keep.grace +
+         std::chrono::seconds(30);
 }
 
 void append_to(std::vector<std::string>& all, const std::vector<std::string>& more) {

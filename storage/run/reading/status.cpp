@@ -104,6 +104,7 @@ void StatusWatch::look(RunView& view) {
     process = run.claim->process;
   });
   if (!process) return;
+  change_lag_ = view.store()->change_lag();
   const Instant began = view.env().clock->now();
   std::optional<Heartbeat> beat = read_heartbeat(*view.store(), owner_);
   counter_.observe(beat ? std::optional(beat->counter) : std::nullopt, began,
@@ -129,7 +130,8 @@ std::optional<State> StatusWatch::classify(const RunLog& log) const {
     return run.finish->outcome == Outcome::kStopped ? State::kStopped : State::kFailed;
   }
   if (run.claim->owner != owner_) return std::nullopt;
-  if (process_ended_ || counter_.stood_still(silence_after(*run.claim), Duration::zero())) {
+  if (process_ended_ ||
+      counter_.stood_still(silence_after(*run.claim) + change_lag_, Duration::zero())) {
     return State::kOwnerSilent;
   }
   if (!counter_.has_moved()) return std::nullopt;
@@ -221,7 +223,7 @@ bool has_live_owner(State state) {
 
 RunStatus run_status(RunView& view) {
   // Reached only if one owner follows another faster than their beats.
-  const Instant deadline = view.env().clock->now() + 1min;
+  const Instant deadline = view.env().clock->now() + 1min + view.store()->change_lag();
   StatusWatch watch;
   while (true) {
     view.with_log([](RunLog& log) { log.refresh(); });

@@ -27,6 +27,7 @@ class StatusWatch {
 
   std::string owner_;
   CounterWatch counter_;
+  Duration change_lag_{0};
   std::optional<Heartbeat> heartbeat_;
   bool seen_ended_ = false;
   bool process_ended_ = false;

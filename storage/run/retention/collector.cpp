@@ -157,7 +157,8 @@ class Collector::Impl {
       watch.counter.observe(reading, began, env_.clock->now());
       // `gc` has a user waiting, while a job must keep its idle rounds cheap.
       if (!owner_.empty()) watch.next_look = began + pin.timeout / 8;
-      if (watch.counter.stood_still(pin.timeout, store_->absence_lag())) lapsed.push_back(pin);
+      const Duration patience = pin.timeout + store_->change_lag();
+      if (watch.counter.stood_still(patience, store_->absence_lag())) lapsed.push_back(pin);
     }
     for (const entry::Pin& pin : lapsed) {
       check_end();

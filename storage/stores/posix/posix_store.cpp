@@ -1,38 +1,21 @@
 #include "storage/stores/posix/posix_store.h"
 
 #include <fcntl.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <filesystem>
 #include <mutex>
 
 #include "base/error.h"
 #include "base/machine.h"
+#include "storage/stores/posix/cache_lags.h"
 #include "storage/stores/posix/file.h"
 #include "storage/stores/posix/folders.h"
 
 namespace stepwell::posix {
 namespace {
-
-// NFS caches a name's absence for up to 60 s by default (acdirmax).
-constexpr Duration kNetworkAbsenceLag = std::chrono::seconds(65);
-
-// File systems whose clients may cache that a name is absent, as statfs numbers them.
-constexpr std::array<std::uint32_t, 9> kCachingFileSystems{
-    0x6969,      // NFS
-    0x517b,      // SMB
-    0xff534d42,  // CIFS
-    0xfe534d42,  // SMB 2
-    0x65735546,  // FUSE: GlusterFS, JuiceFS, sshfs and others
-    0x5346414f,  // OpenAFS
-    0x6b414653,  // kAFS
-    0x19830326,  // BeeGFS
-    0x18031977,  // WekaFS
-};
 
 std::string_view folder_of(std::string_view key) {
   const std::size_t slash = key.rfind('/');
@@ -135,18 +118,8 @@ class PosixStore final : public Store {
 
   [[nodiscard]] bool is_local() const override { return true; }
 
-  [[nodiscard]] Duration absence_lag() const override {
-    struct statfs found{};
-    std::filesystem::path path = root_;
-    while (uninterrupted([&] { return statfs(path.c_str(), &found); }) != 0) {
-      if (errno == ESTALE) return kNetworkAbsenceLag;
-      if (!path.has_relative_path()) return Duration::zero();
-      path = path.parent_path();
-    }
-    const bool caches = std::count(kCachingFileSystems.begin(), kCachingFileSystems.end(),
-                                   static_cast<std::uint32_t>(found.f_type)) > 0;
-    return caches ? kNetworkAbsenceLag : Duration::zero();
-  }
+  [[nodiscard]] Duration absence_lag() const override { return cache_lags(root_).absence; }
+  [[nodiscard]] Duration change_lag() const override { return cache_lags(root_).change; }
 
   [[nodiscard]] Created create(std::string_view key, std::string_view content) override {
     check_key(key);
