@@ -1,5 +1,6 @@
 """What is particular to S3: signatures, regions, clocks, multipart uploads and TLS."""
 
+import dataclasses
 import datetime
 import random
 import shutil
@@ -185,8 +186,10 @@ def test_a_complete_that_goes_wrong(s3, store, fault, uploads):
 
 
 def test_a_complete_may_outlast_the_timeout_while_the_server_is_busy(s3, open_store):
-    done = Response(body=b"<CompleteMultipartUploadResult/>", busy_for=60)
-    s3.proxy.inject(faults.answer(done), is_complete, times=None)
+    def slowly(proxy, request):
+        return dataclasses.replace(proxy.forward(request), busy_for=60)
+
+    s3.proxy.inject(slowly, is_complete, times=None)
     open_store(s3.location, STEPWELL_STORAGE_TIMEOUT="4 s").write("shard", size=LARGE)
     assert sum(map(is_complete, s3.proxy.requests)) == 1
     assert is_complete(s3.proxy.requests[-1])
@@ -255,6 +258,7 @@ def test_tidy_aborts_dead_uploads_in_its_folder_only(s3, store):
         s3.server.client.create_multipart_upload(Bucket=s3.name, Key=f"runs/a/{key}")
     store.tidy("steps/a b")
     assert s3.uploads() == ["steps/a bc/model"]
+    store.tidy("steps")  # MinIO would list it in the other tests' buckets
 
 
 def test_keys_that_a_batch_delete_missed_are_tried_again(s3, store):
