@@ -97,7 +97,7 @@ std::optional<SaveStatus> Master::save_status() const {
 }
 
 void Master::on(int rank, to_master::Beat message) {
-  stalls_.observe(message, now_);
+  stalls_.observe(rank, message, now_);
   members_.progressed(rank, std::move(message.progress), now_);
   if (balancer_) balancer_->observe(rank, message.pace);
   if (rank == 0) recent_step_ = message.pace.recent_step;

@@ -11,7 +11,7 @@ constexpr Progress::Loop wire_last(Progress::Loop /*type*/) { return Progress::L
 STEPWELL_WIRE_FIELDS(Progress, it.changes, it.meetings, it.step, it.activity, it.what, it.limit,
                      it.loop)
 STEPWELL_WIRE_FIELDS(Pace, it.steps, it.lanes, it.lane_time, it.sum_time, it.recent_step, it.waited,
-                     it.watched)
+                     it.watched, it.batches, it.recent_batch)
 
 namespace to_master {
 STEPWELL_WIRE_FIELDS(Beat, it.progress, it.pace)

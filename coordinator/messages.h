@@ -55,9 +55,11 @@ struct Pace {
   std::int64_t lanes = 0;
   Duration lane_time{0};
   Duration sum_time{0};
-  Duration recent_step{0};  // not a total
-  Duration waited{0};       // in the program's own collectives, by sampling
-  Duration watched{0};      // the time in which that could be told
+  Duration recent_step{0};   // not a total
+  Duration waited{0};        // in the program's own collectives, by sampling
+  Duration watched{0};       // the time in which that could be told
+  std::int64_t batches = 0;  // calls of Run::end_batch
+  Duration recent_batch{0};  // not a total
 };
 
 namespace to_master {

@@ -25,6 +25,7 @@ StallWatch::StallWatch(const Timeouts& timeouts, const Membership& members, Acti
       members_(members),
       out_(out),
       answer_time_(3s + PulseTimes(timeouts.rank, members.roster().size()).interval),
+      batches_(members.roster().hosts.size()),
       stepped_at_(now),
       quiet_since_(now) {}
 
@@ -34,10 +35,14 @@ void StallWatch::begin_training(Instant now) {
   restart(now);
 }
 
-void StallWatch::observe(const to_master::Beat& beat, Instant now) {
-  if (!training_ || final_stall_ || beat.progress.step <= step_) return;
-  step_ = beat.progress.step;
-  recent_steps_.push_back(std::min<Duration>(beat.pace.recent_step, 24h * 365));
+void StallWatch::observe(int rank, const to_master::Beat& beat, Instant now) {
+  const Pace& pace = beat.pace;
+  const bool batch_ended =
+      pace.batches > std::exchange(batches_[static_cast<std::size_t>(rank)], pace.batches);
+  if (!training_ || final_stall_ || (beat.progress.step <= step_ && !batch_ended)) return;
+  step_ = std::max(step_, beat.progress.step);
+  recent_steps_.push_back(
+      std::min<Duration>(batch_ended ? pace.recent_batch : pace.recent_step, 24h * 365));
   if (recent_steps_.size() > kStepsRemembered) recent_steps_.pop_front();
   if (stalled_) {
     out_.emplace_back(

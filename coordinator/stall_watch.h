@@ -20,7 +20,7 @@ class StallWatch {
   StallWatch(const Timeouts& timeouts, const Membership& members, Actions& out, Instant now);
 
   void begin_training(Instant now);
-  void observe(const to_master::Beat& beat, Instant now);
+  void observe(int rank, const to_master::Beat& beat, Instant now);
   void receive(int rank, to_master::Inspection answer, Instant now);
 
   // Leads to action::Inspected.
@@ -69,6 +69,7 @@ class StallWatch {
 
   bool training_ = false;
   std::int64_t step_ = 0;
+  std::vector<std::int64_t> batches_;  // by rank
   std::deque<Duration> recent_steps_;
   Instant stepped_at_;
   Instant quiet_since_;  // also moved on by declared work and saves

@@ -60,16 +60,31 @@ void Generation::arrive(std::int64_t step, bool save) {
     arrival = link_.mailbox().await(try_to_arrive);
   }
   lasting_.step = step;
-  link_.inspector().follow_this_thread();
-  // By now the program has loaded its libraries, and made its process groups.
-  if (!std::exchange(has_stepped_, true) && !lanes_ && link_.size() > 1) {
-    link_.inspector().measure_waiting();
-  }
+  watch_this_thread();
   for (to_rank::Decision& decision : arrival->decisions) {
     if (!decision.split.empty()) lanes_->set_split(std::move(decision.split));
   }
   if (save || arrival->save) this->save();
   step_began_ = link_.env().clock->now();
+}
+
+void Generation::end_batch() {
+  const Instant now = link_.env().clock->now();
+  const Duration took = now - std::max(step_began_, std::exchange(batch_began_, now));
+  link_.mailbox().with([&](Rank& rank) {
+    ++rank.pace.batches;
+    rank.pace.recent_batch = took;
+    ++rank.progress.changes;
+  });
+  watch_this_thread();
+}
+
+void Generation::watch_this_thread() {
+  link_.inspector().follow_this_thread();
+  // By now the program has loaded its libraries, and made its process groups.
+  if (!std::exchange(has_stepped_, true) && !lanes_ && link_.size() > 1) {
+    link_.inspector().measure_waiting();
+  }
 }
 
 template <typename Work>

@@ -33,6 +33,7 @@ class Generation {
 
   // Moves to `step`, and does what the ranks have agreed for it. `save` asks for a save regardless.
   void arrive(std::int64_t step, bool save);
+  void end_batch();
   void save();
   std::optional<Problem> wait_for_save();
   void guard();
@@ -48,6 +49,7 @@ class Generation {
  private:
   template <typename Work>
   void pause_for_save(Work work);
+  void watch_this_thread();
   void save_for_the_last_time();
   void meet_at_the_end();
 
@@ -60,6 +62,7 @@ class Generation {
   std::optional<Saver> saver_;
   std::shared_ptr<Recorder> recorder_;
   Instant step_began_;
+  Instant batch_began_;
   bool has_stepped_ = false;
 };
 

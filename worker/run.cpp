@@ -222,6 +222,11 @@ void Run::end_step() {
   impl_->or_fail_job([&] { impl_->generation->arrive(impl_->lasting.step + 1, false); });
 }
 
+void Run::end_batch() {
+  impl_->require_training();
+  impl_->generation->end_batch();
+}
+
 void Run::save(std::int64_t step) {
   impl_->require_training();
   if (step < impl_->lasting.step) {

@@ -158,6 +158,10 @@ class Run {
   // Counts the step, and saves if a save is due.
   void end_step();
 
+  // For a loop whose steps are long, such as whole epochs, or are counted only by `save`: a stall
+  // is then judged by the time between these calls.
+  void end_batch();
+
   // Snapshots the tracked state as `step`, which becomes the current one, and publishes it in the
   // background. Saving a published step again changes nothing.
   void save(std::int64_t step);

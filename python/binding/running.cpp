@@ -134,6 +134,7 @@ void bind_running(nb::module_& module) {
       .def("save",
            [](Self self, std::int64_t step) { self.call([&](Run& run) { run.save(step); }); })
       .def("wait", [](Self self) { self.call([](Run& run) { run.wait(); }); })
+      .def("end_batch", [](Self self) { self.call([](Run& run) { run.end_batch(); }); })
       .def("long_work", &long_work)
       .def("set_in_loop", [](Self self, bool inside) { self.get()->set_in_loop(inside); })
       .def("request_stop", [](Self self) { self.get()->request_stop(); })

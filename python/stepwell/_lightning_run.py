@@ -5,13 +5,14 @@ import json
 import os
 import re
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 
-from . import _core
+from . import _core, _group
 from ._boxes import How
 from ._errors import Error, InvalidError, NotFoundError
 from ._memory import Rows
@@ -44,6 +45,9 @@ class LightningRun:
         self._steps: dict[str, int] = {}  # by the paths that Lightning knows them under
         self._state: dict[str, Any] = {}
         self._metrics = StepMetrics()
+        self._fitting = False
+        self._together = False  # whether all ranks take part in this fit's run
+        self._others_wait = False  # to hear whether rank 0 saves
 
     def checkpoints(self) -> list[CheckpointInfo]:
         with contextlib.suppress(NotFoundError):
@@ -60,8 +64,10 @@ class LightningRun:
             )
         return None
 
-    def start_of_fit(self, trainer: Any, path: Location | None) -> Location | None:
+    def start_of_fit(self, trainer: Any, path: Location | None, together: bool) -> Location | None:
         """The path to load. It refuses now what the first save would refuse."""
+        self._together = together
+        self._fitting = together or trainer.world_size == 1 or trainer.is_global_zero
         if path == RESUME:
             return path
         which = None if path is None else self._find(str(path))
@@ -84,11 +90,37 @@ class LightningRun:
             raise InvalidError(_NOT_RESUMED)
         return path
 
+    def start_of_training(self) -> None:
+        if self._fitting and not self._run:
+            self._reopen()
+
+    def end_batch(self) -> None:
+        if self._run:
+            self._run._end_batch()
+
+    @contextlib.contextmanager
+    def saving(self, first_rank: bool) -> Iterator[None]:
+        """Lightning calls `save` on rank 0 alone, which tells the others whether to join in."""
+        if self._together and not first_rank and (step := _group.world().broadcast("")):
+            (self._run or self._reopen()).save(int(step))
+            self._step = int(step)
+        self._others_wait = self._together and first_rank
+        try:
+            yield
+        finally:
+            self._tell_others("")
+
+    def _tell_others(self, step: str) -> None:
+        if self._others_wait:
+            self._others_wait = False
+            _group.world().broadcast(step)
+
     def save(self, checkpoint: dict[str, Any], path: str) -> None:
         step, scores = checkpoint["global_step"], _scores(checkpoint, path)
         _check_callbacks(path, reused=self._steps.get(path, step) != step)
         self._steps[path] = step
         if step != self._step or not self._add_scores(step, scores):
+            self._tell_others(str(step))
             run = self._run or self._reopen()
             run.set_metadata(_PATHS, json.dumps(self._steps))
             self._metrics.set(run, scores)
@@ -107,6 +139,8 @@ class LightningRun:
 
     def load(self, path: str) -> dict[str, Any] | None:
         """None if `path` is an ordinary file."""
+        if path == RESUME and self._fitting:
+            self._step = self._open().published_step
         # Rank 0 chooses for all.
         several = dist.is_available() and dist.is_initialized()
         which = [None if several and dist.get_rank() != 0 else self._choose(path)]
@@ -117,7 +151,7 @@ class LightningRun:
         if not self._state:
             with Reader(self._location).checkpoint(which[0]) as checkpoint:
                 self._state |= {name: checkpoint.read(name) for name in ("model", "trainer")}
-        if self._run:
+        if self._run and self._run.rank == 0:
             _warn_of_changes(self._state["trainer"])
         return dict(self._state.pop("trainer"), state_dict=self._state.pop("model"))
 
@@ -126,7 +160,8 @@ class LightningRun:
         return self._steps.pop(path, None) is not None
 
     def close(self) -> None:
-        run, self._run = self._run, None
+        run, together = self._run, self._together
+        self._run, self._fitting, self._together = None, False, False
         if run is None:
             return
         # Lightning also calls this while it handles an exception.
@@ -136,6 +171,9 @@ class LightningRun:
                 run.wait()
             run.fail(error)
         else:
+            if together:
+                # Rank 0's hooks may take longer than the others would wait in finish().
+                _group.world().broadcast("")
             run.finish()
 
     def _add_scores(self, step: int, scores: dict[str, Any]) -> bool:
@@ -155,12 +193,11 @@ class LightningRun:
     def _choose(self, path: str) -> int | str | None:
         if path != RESUME:
             return self._find(path)
+        if self._fitting:
+            return self._step
         # Testing must neither claim the run nor mark it complete.
-        if (trainer := calling_trainer()) and trainer.state.fn != "fit":
-            with Reader(self._location).latest() as latest:
-                return latest.id
-        self._step = self._open().published_step
-        return self._step
+        with Reader(self._location).latest() as latest:
+            return latest.id
 
     def _find(self, path: str) -> int | str | None:
         """The checkpoint that `path` means, or None for an ordinary file."""
@@ -190,10 +227,14 @@ class LightningRun:
             return checkpoint.id
 
     def _open(self) -> Run:
-        run = _FirstRanksRun(self._location, **self._options)
+        run = (Run if self._together else _FirstRanksRun)(self._location, **self._options)
         # A score may be NaN, and is no reason to refuse good weights.
         hows = {"model": How(allow_nan=run._allow_nan), "trainer": How(allow_nan=True)}
-        run._tracker.objects |= {name: _Part(name, self._state, how) for name, how in hows.items()}
+        part = _Part if run.rank == 0 else _AbsentPart
+        run._tracker.objects |= {
+            name: part(name, self._state, how._replace(subset=self._together))
+            for name, how in hows.items()
+        }
         run.restore()
         self._steps = json.loads(run.metadata(_PATHS) or "{}") | self._steps
         self._run = run
@@ -268,7 +309,7 @@ def _scores(checkpoint: dict[str, Any], path: str) -> dict[str, Any]:
 
 
 class _FirstRanksRun(Run):
-    """Lightning gathers the state, and saves it on rank 0 alone."""
+    """For one device, and for a strategy with its own way to save, which only rank 0 may take."""
 
     _find_ranks = staticmethod(_core.Group.alone)
 
@@ -288,3 +329,13 @@ class _Part(Tracked):
     def plan(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
         state = plan.stored.anew(plan.memory, saved, self.name, rank, self.how)
         plan.loads.append(lambda: self.value.update({self.name: state()}))
+
+
+class _AbsentPart(_Part):
+    """Lightning gathers the state on rank 0. The others take part so that they are watched."""
+
+    def describe(self, rows: Rows, context: Context) -> None:
+        pass
+
+    def plan(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
+        pass

@@ -273,6 +273,11 @@ class Run:
         self._unsaved_steps = True
         self._after_step()
 
+    def _end_batch(self) -> None:
+        """For adapters: a stall is judged by batches, where steps are epochs or only saves."""
+        if self._core:
+            self._core.end_batch()
+
     def save(self, step: int) -> None:
         """Copies the state as it is after `step` steps, and publishes it in the background."""
         step = whole("step", step)

@@ -61,6 +61,15 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
         # It would apply to the model's next fit() too.
         self.model._initial_epoch = None
 
+    # Not the hooks at a batch's end, which would make Keras wait for its results.
+    def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
+        if batch > 0:
+            self.__stepwell.run._end_batch()
+
+    def on_test_batch_begin(self, batch: int, logs: object = None) -> None:
+        if run := getattr(self.__stepwell, "run", None):
+            run._end_batch()
+
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         own, logs = self.__stepwell, logs or {}
         if own.awaited_metric and own.awaited_metric not in logs and own.run.rank == 0:

@@ -1,9 +1,11 @@
 """For Lightning: a CheckpointIO whose checkpoints are a stepwell run."""
 
+import contextlib
 import functools
 import os
 from typing import Any
 
+from lightning.pytorch import Callback
 from lightning.pytorch import __version__ as lightning_version
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import (
@@ -89,29 +91,58 @@ def _watch_trainers() -> None:
         self: Any, state_fn: Any, ckpt_path: Any, *more: Any, **keywords: Any
     ) -> Any:
         trainer = self.trainer
-        # The getter would make a default one.
-        plugin = inner = trainer.strategy._checkpoint_io
-        while hasattr(inner, "checkpoint_io"):
-            inner = inner.checkpoint_io
-        if not isinstance(inner, CheckpointIO):
+        if (run := _run_of(trainer.strategy)) is None:
             return select(self, state_fn, ckpt_path, *more, **keywords)
-        run: LightningRun = vars(inner)["_CheckpointIO__stepwell"]
         if ckpt_path == "last" and run.checkpoints():
             ckpt_path = run.resume()
         path = select(self, state_fn, ckpt_path, *more, **keywords)
         if state_fn == "fit" or str(path).startswith("stepwell:"):
-            _check_strategy(trainer.strategy, plugin)
+            _check_strategy(trainer.strategy)
         # The Tuner and a trial run save nothing.
         tuning = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
         if state_fn != "fit" or tuning or trainer.fast_dev_run:
             return path
-        return run.start_of_fit(trainer, path)
+        if not any(isinstance(callback, _Watch) for callback in trainer.callbacks):
+            trainer.callbacks.insert(0, _Watch())
+        stock = type(trainer.strategy).save_checkpoint is Strategy.save_checkpoint
+        return run.start_of_fit(trainer, path, together=stock and trainer.world_size > 1)
+
+    save = Strategy.save_checkpoint
+
+    @functools.wraps(save)
+    def save_on_all_ranks(self: Any, *arguments: Any, **keywords: Any) -> None:
+        run = _run_of(self)
+        with run.saving(self.is_global_zero) if run else contextlib.nullcontext():
+            save(self, *arguments, **keywords)
 
     _CheckpointConnector._select_ckpt_path = select_and_check
+    Strategy.save_checkpoint = save_on_all_ranks  # type: ignore[method-assign, unused-ignore]
 
 
-def _check_strategy(strategy: Any, plugin: Any) -> None:
-    name = type(strategy).__name__
+def _run_of(strategy: Any) -> LightningRun | None:
+    # The getter would make a default one.
+    plugin = strategy._checkpoint_io
+    while hasattr(plugin, "checkpoint_io"):
+        plugin = plugin.checkpoint_io
+    return vars(plugin)["_CheckpointIO__stepwell"] if isinstance(plugin, CheckpointIO) else None
+
+
+class _Watch(Callback):  # type: ignore[misc]
+    """Opens the run as training starts, and tells it of each batch, so that it sees a hang."""
+
+    def on_train_start(self, trainer: Any, _module: object) -> None:
+        if trainer.checkpoint_callbacks and (run := _run_of(trainer.strategy)):
+            run.start_of_training()
+
+    def on_train_batch_end(self, trainer: Any, *_: object, **__: object) -> None:
+        if run := _run_of(trainer.strategy):
+            run.end_batch()
+
+    on_validation_batch_end = on_train_batch_end
+
+
+def _check_strategy(strategy: Any) -> None:
+    name, plugin = type(strategy).__name__, strategy._checkpoint_io
     if isinstance(strategy, _WITHOUT_PLUGIN):
         raise UnsupportedError(
             f"Lightning's {name} saves and loads without a CheckpointIO, so nothing would reach "

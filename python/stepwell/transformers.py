@@ -103,6 +103,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super()._maybe_log_save_evaluate(*arguments, **keywords)
         self.__stepwell.job.after_step()
 
+    def prediction_step(self, *arguments: Any, **keywords: Any) -> Any:
+        # An evaluation that goes on is no stall.
+        if self.is_in_train:
+            self.__stepwell.job.end_batch()
+        return super().prediction_step(*arguments, **keywords)
+
     def _run_epoch(self, *arguments: Any, **keywords: Any) -> Any:
         return super()._run_epoch(*arguments, **self.__stepwell.job.begin_epoch(keywords))
 
@@ -222,6 +228,9 @@ class _Job:
         given["epochs_trained"] += self._epochs_before
         self.place.begin_epoch(given["epoch"], step)
         return given
+
+    def end_batch(self) -> None:
+        self._run._end_batch()
 
     def after_step(self) -> None:
         """After each step, and once more after an epoch's last."""

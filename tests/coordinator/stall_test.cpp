@@ -66,6 +66,19 @@ TEST(Stalls, TakeTenUsualSteps) {
   EXPECT_TRUE(job.master.stall());
 }
 
+TEST(Stalls, AreJudgedByBatchesWhereAStepIsAnEpoch) {
+  ScriptedJob job({.timeouts = {.step = 90s}});
+  job.pace.recent_batch = 1s;
+  for (int batch = 1; batch <= 400; ++batch) {
+    ++job.pace.batches;
+    batch == 200 ? job.step(1s) : job.pass(1s);
+    job.pace.recent_step = 200s;
+  }
+  EXPECT_THAT(job.log, IsEmpty());
+  job.pass(60s);
+  EXPECT_TRUE(job.master.stall());
+}
+
 TEST(Stalls, LeaveOutDeclaredWorkAndSlowSaves) {
   ScriptedJob job({.timeouts = {.step = 90s}});
   job.is(0, Activity::kDeclared, 0, 1h);

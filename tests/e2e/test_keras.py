@@ -5,6 +5,7 @@ import math
 import os
 import re
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -265,3 +266,18 @@ def test_a_run_of_format_1_resumes(location):
     np.testing.assert_allclose(
         resumed.last.get_weights()[0], stock.last.get_weights()[0], atol=0.01
     )
+
+
+@pytest.mark.skipif(keras.backend.backend() != "torch", reason="this back end cannot fork")
+def test_a_stall_is_judged_by_batches_and_not_by_epochs(location, capfd):
+    def read_a_batch(batch, logs):
+        time.sleep(600 if batch == 12 else 0.5)
+
+    def train():
+        slow = keras.callbacks.LambdaCallback(on_train_batch_begin=read_a_batch)
+        fit(new_model(), Checkpoints(location, timeouts=sw.Timeouts(step=4)), slow, batch_size=2)
+
+    began = time.monotonic()
+    assert in_fork(train) == 1
+    assert time.monotonic() - began > 12 * 0.5 + 4
+    assert "rank 0 is in `read_a_batch`" in capfd.readouterr().err

@@ -1,7 +1,9 @@
 """Lightning's Trainer with stepwell's CheckpointIO."""
 
 import os
+import re
 import resource
+import time
 from pathlib import Path
 
 import pytest
@@ -282,6 +284,17 @@ def test_two_ranks_resume(location):
     fit(CheckpointIO(location), Net(), epochs=2, **two)
     assert fit(CheckpointIO(location), Net(1), **two) == fit(None, Net(), **two)
     assert steps_of(location) == [2, 4, 6, 8]
+
+
+def test_a_hung_rank_is_named_before_the_first_save(location, capfd):
+    def read_a_batch():
+        if torch.distributed.get_rank() == 1:
+            time.sleep(600)
+
+    io = CheckpointIO(location, timeouts=sw.Timeouts(step=10))
+    with pytest.raises(torch.multiprocessing.ProcessExitedException):
+        fit(io, Net(hooks={0: read_a_batch}), devices=2, strategy="ddp_fork")
+    assert re.search(r"for rank 1 .*rank 1 is in `read_a_batch`", capfd.readouterr().err)
 
 
 def test_a_run_of_format_1_resumes(location):

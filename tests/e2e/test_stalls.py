@@ -16,7 +16,7 @@ SOURCE = (SCRIPTS / "stalling_job.py").read_text().splitlines()
 SLEEP = len(SOURCE) - SOURCE[::-1].index("        time.sleep(600)")
 HANG = f"rank 1 is in `read_a_batch`, stalling_job.py:{SLEEP}"
 KINDS = ["ddp", "fsdp_over_tp", "pipeline", "gil", "gil_in_a_thread", "mismatch"]
-KINDS += ["validation", "framework"]
+KINDS += ["validation", "framework", "uneven"]
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +77,11 @@ def test_undeclared_validation_is_noticed_and_goes_on(ended):
     assert statuses == {"0"}
 
 
+def test_uneven_steps_and_a_long_first_one_end_nothing_beside_the_other_jobs(ended):
+    log, statuses = ended("uneven")
+    assert statuses == {"0"} and "error" not in log
+
+
 def test_the_job_ends_just_ahead_of_the_frameworks_timeout(ended):
     log, statuses = ended("framework")
     verdict = verdict_in(log)
@@ -134,3 +139,11 @@ def test_a_cut_in_the_network_of_the_sums_blames_no_rank(processes, stepwell, lo
     )
     job.wait_for("past timeouts.step")
     assert "in the same call, so check the network" in verdict_in(job.stderr)
+
+
+def test_launch_leaves_out_a_host_that_keeps_hanging(processes, location):
+    cluster = Cluster(processes)
+    launch = [PROGRAM, "launch", "--hosts", ",".join(HOSTS), "--min-ranks", 2, "--"]
+    job = cluster.start(*launch, OWN_SUMS, location, "sleeps", 4)
+    job.wait_for("leaving out n2")
+    assert set(re.findall(r"the job failed: .* for rank 1 \((\w+)\)", job.stderr)) == {"n2"}

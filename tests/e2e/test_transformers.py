@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import time
 
 import pytest
 from support.forks import in_fork, kill_this_process
@@ -168,3 +169,13 @@ def test_a_run_of_format_1_resumes(location):
     resumed = new_trainer(stored_run("trainer", location), AtStep(5, pytest.fail), seed=1)
     resumed.train()
     assert evaluations(resumed) == pytest.approx(evaluations(stock), abs=1e-3)
+
+
+def test_a_hang_ends_the_job_and_shows_where(location, capfd):
+    def read_a_batch():
+        time.sleep(600)
+
+    options = {"timeouts": sw.Timeouts(step=8)}
+    trainer = new_trainer(location, AtStep(5, read_a_batch), run_options=options)
+    assert in_fork(trainer.train) == 1
+    assert "rank 0 is in `read_a_batch`" in capfd.readouterr().err

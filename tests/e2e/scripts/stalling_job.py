@@ -6,6 +6,7 @@ stalling_job.py KIND...   forks all ranks of several jobs, and leaves KIND.log a
 
 import ctypes
 import os
+import random
 import socket
 import sys
 import threading
@@ -26,7 +27,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 RANKS = {"fsdp_over_tp": 4, "ddp": 3, "pipeline": 3}
 # The others run into timeouts.step.
-UNLIMITED = ("validation", "framework", "stuck")
+UNLIMITED = ("validation", "framework", "uneven")
 
 
 def hold_the_gil():
@@ -35,7 +36,11 @@ def hold_the_gil():
 
 def read_a_batch(kind, step):
     rank = dist.get_rank()
-    if step != 5 or os.environ.get("STEPWELL_RESTART_COUNT", "0") != "0":
+    if kind == "uneven":
+        time.sleep(
+            8 if (step, rank) == (0, 1) else random.Random(2 * step + rank).choice([0, 0, 3])
+        )
+    elif step != 5 or os.environ.get("STEPWELL_RESTART_COUNT", "0") != "0":
         pass
     elif kind == "mismatch":
         dist.barrier(read_a_batch.other_group) if rank == 1 else None
