@@ -28,12 +28,12 @@ foreach(part RANGE 3)
   set_tests_properties(simulator_long_${part} PROPERTIES LABELS "simulator;long" TIMEOUT 14400)
 endforeach()
 
-# planted_bug(NAME VERDICT): a simulator with a bug, which it must report in these words.
+# planted_bug(NAME VERDICT [OPTION...]): a simulator with a bug, which it must report in these words.
 function(planted_bug name verdict)
   add_executable(simulator_${name})
   target_link_libraries(simulator_${name} PRIVATE simulator_objects)
   target_compile_options(simulator_${name} PRIVATE -O0 -w)
-  add_test(NAME simulator_catches_${name} COMMAND simulator_${name} --count 2000)
+  add_test(NAME simulator_catches_${name} COMMAND simulator_${name} --count 2000 ${ARGN})
   set_tests_properties(simulator_catches_${name} PROPERTIES
     LABELS simulator TIMEOUT 600 PASS_REGULAR_EXPRESSION "FAILED: seed [0-9]+: ${verdict}")
 endfunction()
@@ -71,6 +71,7 @@ plant(no_sharing storage/run/log/legality.cpp "return taken_by(evaluator, id) ==
 planted_bug(no_renewal ".* was purged though the newest checkpoint needs it")
 plant(no_renewal tests/simulator/faulty_store.cpp "object != nullptr && is_local()" "false")
 
-planted_bug(trusting_free_numbers "(a job was told that|.* was deleted without|.* was told that|.* lost .* though no pin)")
+planted_bug(trusting_free_numbers "(a job was told that|.* was deleted without|.* was told that|.* lost .* though no pin)"
+            --count 20000 --failures 1)  # about one history in a thousand shows it
 plant(trusting_free_numbers storage/run/log/log_cursor.cpp "if (!saw_end_lately()) find_gap_at_end()"
       "if (!opened_) find_gap_at_end()")

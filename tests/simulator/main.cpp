@@ -14,9 +14,9 @@ namespace {
 
 constexpr std::string_view kUsage =
     "Usage: simulator [--from SEED] [--count N]   play N histories, 2000 unless given\n"
+    "                 [--failures N]              and stop after so many failures, or 5\n"
     "       simulator --seed SEED                 play one, and print all that happens\n";
 
-constexpr int kMostFailures = 5;
 constexpr std::uint64_t kProgressEvery = 50'000;
 constexpr std::uint64_t kReplayEvery = 200;
 
@@ -81,10 +81,10 @@ void name_seed_at_crash() {
 
 double cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
 
-int play(std::uint64_t from, std::uint64_t count, bool tracing) {
+int play(std::uint64_t from, std::uint64_t count, std::uint64_t most_failures, bool tracing) {
   Scheduler scheduler;
   Totals totals;
-  int failures = 0;
+  std::uint64_t failures = 0;
   for (std::uint64_t done = 1; done <= count; ++done) {
     const std::uint64_t seed = from + done - 1;
     current_seed = seed;
@@ -95,7 +95,7 @@ int play(std::uint64_t from, std::uint64_t count, bool tracing) {
     }
     if (ending.violation) {
       fmt::print("FAILED: seed {0}: {1}\nReplay it with --seed {0}\n", seed, *ending.violation);
-      if (++failures == kMostFailures) return 1;
+      if (++failures == most_failures) return 1;
     }
     if (done % kProgressEvery == 0) {
       fmt::print("seeds {} to {}: {} failed, in {:.0f} s of CPU\n", from, seed, failures,
@@ -114,7 +114,8 @@ int play(std::uint64_t from, std::uint64_t count, bool tracing) {
 }
 
 int run(const std::vector<std::string_view>& words) {
-  std::map<std::string_view, std::int64_t> options{{"--from", 1}, {"--count", 2000}, {"--seed", 0}};
+  std::map<std::string_view, std::int64_t> options{
+      {"--from", 1}, {"--count", 2000}, {"--failures", 5}, {"--seed", 0}};
   for (std::size_t i = 0; i < words.size(); i += 2) {
     const auto value = parse_integer(i + 1 < words.size() ? words[i + 1] : "");
     if (!options.contains(words[i]) || !value || *value < 1) {
@@ -126,8 +127,8 @@ int run(const std::vector<std::string_view>& words) {
   const auto option = [&](const char* name) { return static_cast<std::uint64_t>(options[name]); };
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   name_seed_at_crash();
-  if (option("--seed") != 0) return play(option("--seed"), 1, true);
-  return play(option("--from"), option("--count"), false);
+  if (option("--seed") != 0) return play(option("--seed"), 1, 1, true);
+  return play(option("--from"), option("--count"), option("--failures"), false);
 }
 
 }  // namespace
