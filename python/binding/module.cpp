@@ -5,6 +5,7 @@
 #include <csignal>
 #include <numeric>
 
+#include "base/hash.h"
 #include "base/logger.h"
 #include "base/quantities.h"
 #include "base/random.h"
@@ -70,6 +71,9 @@ void bind_all(nb::module_& module) {
   module.def("floats_at", &floats_at, nb::rv_policy::reference);
   module.def("offer_python_stacks", [](int channel, int signal, int file) {
     offer_python_stacks({channel, signal, file});
+  });
+  module.def("hash_at", [](std::uintptr_t address, std::size_t size) {
+    return hash_bytes({static_cast<const std::byte*>(pointer_to(address)), size}).low;
   });
   module.def("version", &version);
   module.def("parse_bytes", &parse_bytes);

@@ -15,6 +15,8 @@ class _Variables(Tracked):
     """Saved by position. The names of layers need not be unique, and Keras numbers them by how
     many the process has made before."""
 
+    may_be_reshaped = False
+
     def variables(self) -> list[Any]:
         raise NotImplementedError
 

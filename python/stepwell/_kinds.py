@@ -3,12 +3,24 @@
 import importlib
 import sys
 
+from . import _plain_objects
 from ._boxes import How
 from ._objects import RESIZE_RULES, PerRank, Tracked
 
 # By the framework's package: a module whose `class_for(name, value)` gives a subclass of Tracked,
 # or None. The first counts, as on its torch back end a Keras model is a torch.nn.Module too.
-KINDS = {"keras": "._keras_objects", "torch": "._torch_objects", "builtins": "._objects"}
+KINDS = {
+    "keras": "._keras_objects",
+    "deepspeed": "._deepspeed_objects",
+    "torchdata.stateful_dataloader": "._torchdata_objects",
+    "torch": "._torch_objects",
+}
+
+
+def frameworks_kind(name: str, value: object) -> type[Tracked] | None:
+    imported = filter(sys.modules.get, KINDS)
+    modules = (importlib.import_module(KINDS[package], __package__) for package in imported)
+    return next(filter(None, (module.class_for(name, value) for module in modules)), None)
 
 
 def adopt(name: str, value: object, allow_nan: bool = False) -> Tracked:
@@ -16,7 +28,5 @@ def adopt(name: str, value: object, allow_nan: bool = False) -> Tracked:
     if isinstance(value, PerRank):
         how = how._replace(on_resize=RESIZE_RULES.index(value.on_resize))
         value = value.value
-    imported = filter(sys.modules.get, KINDS)
-    modules = (importlib.import_module(KINDS[package], __package__) for package in imported)
-    kind: type[Tracked] = next(filter(None, (one.class_for(name, value) for one in modules)))
+    kind = frameworks_kind(name, value) or _plain_objects.class_for(name, value)
     return kind(name, value, how)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from ._boxes import ArrayLibrary, Arrays, Boxes, How, Row
+from ._boxes import ArrayLibrary, Arrays, Boxes, How, Row, size_of
 
 # By the package's name, which is also its arrays' tag in a checkpoint. The first owner counts.
 LIBRARIES = {"torch": "._torch_arrays", "numpy": "._numpy_arrays"}
@@ -42,6 +42,24 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def views_among(arrays: Arrays, rows: list[Row]) -> dict[str, tuple[str, int | None]]:
+    """For each array that lies in another: its name, and the offset or None if they are one."""
+    firsts = {id(array): name for name, array in reversed([*arrays.items()])}
+    views: dict[str, tuple[str, int | None]] = {}
+    spans = [
+        (row[1], -size_of(row), row[0]) for row in rows if row[0] in arrays and not row[5].part
+    ]
+    base, begin, end = "", 0, 0
+    for address, minus_size, name in sorted(spans):
+        if not minus_size or firsts[id(arrays[name])] != name:
+            continue
+        if address - minus_size > end:
+            base, begin, end = name, address, address - minus_size
+        elif type(arrays[name]) is type(arrays[base]):
+            views[name] = base, address - begin
+    return views | {n: (firsts[id(a)], None) for n, a in arrays.items() if firsts[id(a)] != n}
 
 
 class Rows(Boxes):

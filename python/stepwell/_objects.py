@@ -1,24 +1,24 @@
-"""What stepwell asks of a kind of object, and the kinds that need no framework."""
+"""What stepwell asks of a kind of object, and the kinds that others build on."""
 
 import dataclasses
 import hashlib
 import json
 import random
 import sys
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
 from . import _tree
-from ._batches import Batches
-from ._boxes import Arrays, How
+from ._boxes import Arrays, How, Row
 from ._errors import InvalidError
-from ._memory import TAGS, Rows, is_array, library
-from ._stored import SKELETON, Plan, prefix_of
+from ._memory import Rows, views_among
+from ._stored import NOTES, SKELETON, Plan, prefix_of
 
 # In the order of OnResize.
 RESIZE_RULES = ("refuse", "reset", "copy_first", "keep_own")
+RANKS_OWN = How(on_resize=RESIZE_RULES.index("keep_own"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Context:
     ranks: int = 1
     # Tracked modules note their tensors' names by id, for the optimizers.
     tensor_names: dict[int, str] = dataclasses.field(default_factory=dict)
+    parameters: set[int] = dataclasses.field(default_factory=set)  # the ids, as `check` finds them
 
 
 class Tracked:
@@ -50,14 +51,19 @@ class Tracked:
     order = 1  # in which objects are visited
     holds_weights = False
     needs_same_class = False
+    warns_of_resize = True
+    may_be_reshaped = True  # `load` takes arrays of the shapes that training has led to
 
     def __init__(self, name: str, value: Any, how: How) -> None:
         self.name = name
         self.value = value
         self.how = how
         self.prefix = prefix_of(name)
-        self._text = np.empty(0, np.uint8)
+        self._texts: dict[str, Any] = {}
         self._hash = np.empty(16, np.uint8)
+        self._at_start: dict[str, Any] | None = None  # shapes and types, before any restore
+        # The last snapshot's rows and keys, and the notes that follow from them.
+        self._studied: tuple[list[Row], list[str], dict[str, Any]] | None = None
 
     def kind(self) -> str:
         return type(self.value).__name__
@@ -68,26 +74,73 @@ class Tracked:
     def load(self, state: Any) -> None:
         self.value.load_state_dict(state)
 
-    def split(self, state: Any) -> tuple[Any, dict[str, Any]]:
-        return _tree.split(state, self.name, self.prefix)
+    def check(self, rows: Rows, context: Context) -> None:
+        """Before the first step, with the rows of all objects: refuses or warns."""
+
+    def has_begun(self) -> bool:
+        """Whether, after a step, it has the kind of state that it will be saved with."""
+        return True
+
+    def close(self) -> None:
+        """The run is over."""
+
+    def split(self, state: Any) -> _tree.Split:
+        return _tree.Split(state, self.name, self.prefix)
 
     def describe(self, rows: Rows, context: Context) -> None:
         """Adds the rows of a snapshot."""
-        skeleton, arrays = self.split(self.state(context))
-        self.add_arrays(rows, arrays, context)
-        document = {"kind": self.kind(), "state": skeleton}
-        text = json.dumps(document, separators=(",", ":"), check_circular=False).encode()
-        # With the same rows as last time, the library keeps its layout.
-        size = max(1024, 1 << len(text).bit_length())
-        if len(self._text) != size:
-            self._text = np.empty(size, np.uint8)
-        self._text.data[:] = text.ljust(size)
-        own = {self.name + SKELETON: self._text}
+        split, begin = self.split(self.state(context)), len(rows.rows)
+        rows.forms = {}
+        self.add_arrays(rows, split.arrays, context)
+        notes = self.notes(split, rows.rows[begin:])
+        # A model's arrays are laid out as the model to be filled has them.
+        if rows.forms and not (self.has_fixed_keys() or self.name == "model"):
+            notes["forms"] = rows.forms
+        text = _json({"kind": self.kind(), "state": split.skeleton})
+        own = self._padded(SKELETON, text)
         if self.how.on_resize is None:
             # Ranks compare only a sample of a large tensor, but all of one this small.
             self._hash.data[:] = hashlib.sha256(text).digest()[:16]
             own[f"{self.name}/@values"] = self._hash
         rows.add(own, self.how._replace(in_model=False))
+        if notes:
+            rows.add(self._padded(NOTES, _json(notes)), RANKS_OWN._replace(subset=self.how.subset))
+
+    def _padded(self, suffix: str, text: bytes) -> dict[str, Any]:
+        # With the same rows as last time, the library keeps its layout.
+        size = max(1024, 1 << len(text).bit_length())
+        if len(self._texts.get(suffix, ())) != size:
+            self._texts[suffix] = np.empty(size, np.uint8)
+        self._texts[suffix].data[:] = text.ljust(size)
+        return {self.name + suffix: self._texts[suffix]}
+
+    def notes(self, split: _tree.Split, rows: list[Row]) -> dict[str, Any]:
+        """What a restore needs besides the values, and what ranks need not agree on: the "types"
+        of containers, which arrays are "views" of others, and which have "changed" their shape,
+        come or gone since the job began."""
+        keys = list(split.skeleton) if isinstance(split.skeleton, dict) else []
+        if self._studied is None or self._studied[:2] != (rows, keys):
+            found: dict[str, Any] = {}
+            if not self.has_fixed_keys():
+                found["views"] = views_among(split.arrays, rows)
+            if self.may_be_reshaped and self.fills_in_place():
+                found["changed"] = self._changed(split.arrays, keys)
+            self._studied = rows, keys, found
+        notes = self._studied[2] | {"types": split.types}
+        return {key: note for key, note in notes.items() if note}
+
+    def _changed(self, arrays: Arrays, keys: list[str]) -> list[str]:
+        now: dict[str, Any] = {self.prefix + key: () for key in keys if self.has_fixed_keys()}
+        for name, array in arrays.items():
+            now[name] = array.shape, getattr(array, "dtype", None), self.is_built(array)
+        first = self._at_start = now if self._at_start is None else self._at_start
+        reshaped = [name for name, was in first.items() if now.get(name, was) != was]
+        either = now | first
+        return reshaped + sorted(n for n in now.keys() ^ first.keys() if not any(either[n][2:]))
+
+    def is_built(self, array: Any) -> bool:
+        """Whether only the user's code can add or remove such an array."""
+        return False
 
     def add_arrays(self, rows: Rows, arrays: dict[str, Any], context: Context) -> None:
         rows.add(arrays, self.how, tie=self.has_fixed_keys())
@@ -95,124 +148,95 @@ class Tracked:
     def has_fixed_keys(self) -> bool:
         return self.name == "model"
 
+    def fills_in_place(self) -> bool:
+        return self.has_fixed_keys()
+
     def plan(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
         """Plans to load the skeleton `saved`, and the arrays of `rank` that go with it."""
         if self.has_fixed_keys():
-            self.plan_in_place(plan, saved, context)
+            self.plan_in_place(plan, saved, rank, context)
             return
-        current = self.split(self.state(context))[1]
-        targets = self.reusable(current)
-        for name, tag in _tree.arrays_in(saved, self.name, self.prefix).items():
-            if name not in targets:
-                targets[name] = plan.stored.allocate(name, rank, tag, current.get(name))
-        self.load_later(plan, saved, plan.memory.fill(targets, self.how))
+        now, changed = self.split(self.state(context)), self.changed(plan, rank)
+        tags = _tree.arrays_in(saved, self.name, self.prefix)
+        targets = {n: a for n, a in self.reusable(now.arrays).items() if n not in changed}
+        if rank not in (None, context.rank):  # another rank's need not be like this one's
+            shapes = {name: tensor[2] for name, tensor in plan.stored.named(rank).items()}
+            targets = {n: a for n, a in targets.items() if shapes.get(n) == a.shape}
+        new = {name: tag for name, tag in tags.items() if name not in targets}
+        targets |= plan.stored.allocate(self.name, rank, new, now.arrays)
+        joiner = plan.stored.joiner(self.name, rank, plan.memory.fill(targets, self.how), now)
+        plan.loads.append(lambda: self.load(joiner.join(saved, self.name, self.prefix)))
 
-    def load_later(self, plan: Plan, skeleton: Any, filled: Callable[[], Arrays]) -> None:
-        def load() -> None:
-            arrays = filled()
-            self.load(_tree.join(skeleton, self.name, self.prefix, lambda name, _: arrays[name]))
-
-        plan.loads.append(load)
+    def plan_start(self, plan: Plan, context: Context) -> None:
+        """Plans to take the weights of another run."""
+        self.plan_in_place(plan, None, None, context)
 
     def reusable(self, current: dict[str, Any]) -> dict[str, Any]:
         """The arrays that are filled where they are, and must therefore fit."""
         return {}
 
-    def plan_in_place(self, plan: Plan, saved: Any, context: Context) -> None:
-        """The arrays are exactly those that it has now. Without `saved`, only they are loaded."""
-        skeleton, arrays = self.split(self.state(context))
+    def changed(self, plan: Plan, rank: int | None) -> set[str]:
+        return set(plan.stored.notes(self.name, rank).get("changed", ()))
+
+    def plan_in_place(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
+        """The arrays are those that it has now. Without `saved`, only they are loaded."""
+        now = self.split(self.state(context))
+        is_new = self.changed(plan, rank).__contains__
+        state = self.plan_keys(plan, now, saved, rank, is_new, now.arrays)
+        plan.loads.append(lambda: self.load(state()))
+
+    def plan_keys(
+        self,
+        plan: Plan,
+        now: _tree.Split,
+        saved: Any,
+        rank: int | None,
+        is_new: Callable[[str], bool],
+        like: Arrays,
+    ) -> Callable[[], Any]:
+        """Names that are `is_new` are taken as the checkpoint has them, and the rest must fit."""
+        arrays, stored = now.arrays, plan.stored.named(rank)
+        targets = dict(arrays)
+        new: dict[str, str] = {}
 
         def choose(name: str, prefix: str, own: Any, other: Any) -> Any:
-            # An array that only the checkpoint has is reported.
-            return other if _tree.arrays_in(other, name, prefix).keys() <= arrays.keys() else own
+            there = _tree.arrays_in(other, name, prefix)
+            if not all(one in arrays or is_new(one) for one in there):
+                return own  # the library reports arrays that only the checkpoint has
+            new.update((one, tag) for one, tag in there.items() if is_new(one) and one in stored)
+            for gone in filter(is_new, _tree.arrays_in(own, name, prefix).keys() - there.keys()):
+                del targets[gone]
+            return other
 
-        if isinstance(skeleton, dict):
-            other = saved if isinstance(saved, dict) else skeleton
-            # The library reports the keys of arrays.
-            for key in sorted(skeleton.keys() ^ other.keys()):
+        if isinstance(now.skeleton, dict):
+            skeleton: Any = dict(now.skeleton)
+            other = saved if isinstance(saved, dict) else now.skeleton
+            for key in now.skeleton | other:
                 name = self.prefix + key
-                if name not in arrays and name not in plan.stored.named(None):
+                if is_new(name) or (name not in arrays and key in skeleton and key in other):
+                    skeleton[key] = choose(name, f"{name}.", skeleton.get(key), other.get(key))
+                    if key not in other:
+                        del skeleton[key]
+                elif not (name in arrays or name in stored or plan.model_only):
                     where = "is only in" if key in other else "is not in"
                     plan.differences.append(f"'{name}' {where} the checkpoint")
-            for key, own in skeleton.items():
-                if (name := self.prefix + key) not in arrays:
-                    skeleton[key] = choose(name, f"{name}.", own, other.get(key, own))
         else:
-            skeleton = choose(self.name, self.prefix, skeleton, saved or skeleton)
-        self.load_later(plan, skeleton, plan.memory.fill(arrays, self.how, tie=True))
+            skeleton = choose(self.name, self.prefix, now.skeleton, saved or now.skeleton)
+        plan.reshaped.update(new)
+        targets |= plan.stored.allocate(self.name, rank, new, like)
+        filled = plan.memory.fill(targets, self.how, tie=True)
+        joiner = plan.stored.joiner(self.name, rank, filled, now)
+        return lambda: joiner.join(skeleton, self.name, self.prefix)
 
 
-class Array(Tracked):
-    holds_weights = True
-
-    def state(self, context: Context) -> Any:
-        return self.value
-
-    def load(self, state: Any) -> None:
-        pass
-
-    def has_fixed_keys(self) -> bool:
-        return True
-
-
-class Container(Tracked):
-    """A dict or a list, which is updated where it is."""
-
-    holds_weights = True
-    _keep_new = False
-
-    def state(self, context: Context) -> Any:
-        return self.value
-
-    def load(self, state: Any) -> None:
-        if _assign(self.value, state, self._keep_new) is not self.value:
-            raise InvalidError(f"'{self.name}' was saved as a {type(state).__name__}; track one")
-
-    def plan(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
-        self._keep_new = plan.allow_change
-        super().plan(plan, saved, rank, context)
-
-    def reusable(self, current: dict[str, Any]) -> dict[str, Any]:
-        # An empty array is taken for one that grows, and two names of one array may have parted.
-        first_names = {id(array): name for name, array in reversed(current.items())}
-        return {
-            name: array
-            for name, array in current.items()
-            if 0 not in array.shape and first_names[id(array)] == name
-        }
-
-
-def _assign(current: Any, saved: Any, keep_new: bool) -> Any:
-    if isinstance(current, MutableMapping) and isinstance(saved, dict):
-        merged = {key: _assign(current.get(key), item, keep_new) for key, item in saved.items()}
-        if not keep_new:
-            current.clear()
-        for key, item in merged.items():
-            current[key] = item
-        return current
-    if isinstance(current, list) and isinstance(saved, list):
-        current[:] = saved
-        return current
-    return saved
-
-
-class Position(Tracked):
-    """Batches, whose position means nothing in another order of samples."""
-
-    def plan(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
-        if not isinstance(saved, dict) or "position" not in saved:
-            plan.differences.append(f"'{self.name}' is a Batches here, but not in the checkpoint")
-            return
-        for key, value in self.state(context).items():
-            if key != "position" and saved.get(key) != value:
-                plan.differences.append(
-                    f"'{self.name}' has {key}={value} here and {saved.get(key)} in the checkpoint"
-                )
-        super().plan(plan, saved, rank, context)
+def _json(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":"), check_circular=False).encode()
 
 
 class Generator(Tracked):
     """A random generator of Python, NumPy or PyTorch."""
+
+    order = 2  # loading the others may draw from it
 
     def __init__(self, name: str, value: Any, how: How) -> None:
         super().__init__(name, value, how)
@@ -273,27 +297,3 @@ def _torch_generators() -> list[tuple[str, Any]]:
     if torch is None:
         return []
     return [("torch", torch)] + ([("cuda", torch.cuda)] if torch.cuda.is_initialized() else [])
-
-
-def class_for(name: str, value: Any) -> type[Tracked]:
-    if isinstance(value, Batches):
-        return Position
-    if isinstance(
-        value, random.Random | np.random.Generator | np.random.RandomState | GlobalGenerators
-    ):
-        return Generator
-    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        return Tracked
-    if isinstance(value, dict) and value.keys() & {"param_groups", "_last_lr"}:
-        raise InvalidError(
-            f"'{name}' is a copy that state_dict() made; give the optimizer or scheduler itself"
-        )
-    if isinstance(value, MutableMapping | list):
-        return Container
-    if is_array(value) and library(TAGS[type(value)]).is_writable(value):
-        return Array
-    kind = "read-only array" if is_array(value) else type(value).__name__
-    raise InvalidError(
-        f"'{name}' is a {kind}, which cannot be restored in place; track a dict that holds it, or "
-        "an object with state_dict and load_state_dict"
-    )

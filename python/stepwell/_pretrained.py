@@ -7,9 +7,9 @@ from typing import Any
 
 def unwrapped(module: Any) -> Any:
     """Without DDP, torch.compile and their like."""
-    from ._torch_objects import _inner_name
+    from ._torch_wrappers import inner_name
 
-    while inner := _inner_name(module):
+    while inner := inner_name(module):
         module = getattr(module, inner)
     return module
 

@@ -76,6 +76,8 @@ class Checkpoint(CheckpointInfo):
         expected = [
             name for one in objects for name in stored.names_of(one) if OWN_NAMES not in name
         ]
+        unwanted = set(plan.unwanted)
+        expected = [name for name in expected if name not in unwanted]
         rows, differences = _core.fit(rows, there, expected, plan.differences)
         if differences and not allow_change:
             raise MismatchError(

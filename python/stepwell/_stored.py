@@ -2,18 +2,19 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from . import _core, _tree
-from ._boxes import DTYPE_NAMES, How
-from ._errors import DamagedError, InvalidError
+from ._boxes import Arrays, How
+from ._errors import DamagedError
 from ._memory import Rows, library
 
 # After an object's name. The first holds all of its state that is no array.
 SKELETON = "/@json"
+NOTES = "/@notes"  # per rank, and only if there are any: see Tracked.notes
 OWN_NAMES = "/@"
 
 
@@ -23,10 +24,14 @@ def prefix_of(name: str) -> str:
 
 
 class Stored:
-    def __init__(self, tensors: "list[_core.TensorInfo]", ranks: int, read: "_core.Read") -> None:
+    def __init__(
+        self, tensors: "list[_core.TensorInfo]", ranks: int, read: "_core.Read", rank: int = 0
+    ) -> None:
         self.ranks = ranks
         self.tensors = tensors
-        self._read = read
+        self.read = read
+        self._rank = rank if rank < ranks else 0
+        self._notes: dict[tuple[str, int], dict[str, Any]] = {}
         # By rank, where None is for what ranks share, and then by name or alias.
         self._named: dict[int | None, dict[str, _core.TensorInfo]] = {}
         for tensor in tensors:
@@ -40,35 +45,83 @@ class Stored:
 
     def names_of(self, name: str) -> list[str]:
         """Of the object that was tracked under `name`."""
-        prefix = f"{name}/"
+        prefix, own = f"{name}/", self.named(0)
         return [
-            tensor[0]
-            for tensor in self.tensors
-            if tensor[0].startswith(prefix) or tensor[0] == name or (name == "model" and tensor[3])
+            one
+            for one, _, _, in_model, _, rank in self.tensors
+            if one.startswith(prefix)
+            or one == name
+            or (name == "model" and in_model)
+            or (
+                name == "model"
+                and rank is not None
+                and "/" not in one
+                and one + SKELETON not in own
+            )
         ]
 
     def document(self, name: str, rank: int | None) -> dict[str, Any] | None:
         """The object's "kind", and the skeleton of its "state"."""
-        tensor = self.named(rank).get(name + SKELETON)
+        return self._json(name + SKELETON, rank)
+
+    def notes(self, name: str, rank: int | None) -> dict[str, Any]:
+        key = name + NOTES, self._rank if rank is None else rank
+        if key not in self._notes:
+            self._notes[key] = self._json(*key) or {}
+        return self._notes[key]
+
+    def _json(self, name: str, rank: int | None) -> dict[str, Any] | None:
+        tensor = self.named(rank).get(name)
         if tensor is None:
             return None
         text = np.empty(tensor[2], np.uint8)
         rows = Rows()
         rows.add({tensor[0]: text}, How(on_resize=None if rank is None else 0))
-        self._read(rows.rows, rank or 0)
+        self.read(rows.rows, rank or 0)
         try:
             document: dict[str, Any] = json.loads(text.tobytes())
         except (ValueError, RecursionError) as error:
             raise DamagedError(f"'{tensor[0]}' of the checkpoint is not JSON: {error}") from None
         return document
 
-    def allocate(self, name: str, rank: int | None, tag: str, like: Any = None) -> Any:
-        tensor = self.named(rank).get(name)
-        if tensor is None:
-            raise DamagedError(f"the checkpoint refers to '{name}', but has no such tensor")
-        if tensor[1] not in DTYPE_NAMES:
-            raise InvalidError(f"'{name}' has the type {tensor[1]}, which Python's arrays lack")
-        return library(tag).allocate(name, tensor[1], tensor[2], like)
+    def allocate(
+        self, owner: str, rank: int | None, tags: Mapping[str, str], like: Arrays
+    ) -> dict[str, Any]:
+        """New arrays for those of the object `owner` that `tags` names, laid out as they were."""
+        named, notes = self.named(rank), self.notes(owner, rank)
+        if missing := [name for name in tags if name not in named]:
+            raise DamagedError(f"the checkpoint refers to '{missing[0]}', but has no such tensor")
+        forms = notes.get("forms")
+        views = {
+            name: view
+            for name, view in notes.get("views", {}).items()
+            if name in tags and view[0] in tags
+        }
+
+        def new(name: str) -> Any:
+            form = None if forms is None else forms.get(name, {})
+            return library(tags[name]).allocate(name, *named[name][1:3], like.get(name), form)
+
+        arrays = {name: new(name) for name in tags if name not in views}
+        for name, (base, offset) in views.items():
+            view = arrays[base]
+            if offset is not None:
+                view = library(tags[name]).view(view, offset, *named[name][1:3])
+            arrays[name] = new(name) if view is None else view
+        return arrays
+
+    def joiner(
+        self,
+        owner: str,
+        rank: int | None,
+        filled: Callable[[], Arrays],
+        now: _tree.Split | None = None,
+    ) -> _tree.Joiner:
+        """For use once the arrays have been read into."""
+        arrays = functools.cache(filled)
+        return _tree.Joiner(
+            lambda name, _: arrays()[name], self.notes(owner, rank).get("types"), now
+        )
 
     def anew(
         self, memory: Rows, saved: Any, name: str, rank: int | None, how: How
@@ -77,20 +130,27 @@ class Stored:
         named, prefix = self.named(rank), prefix_of(name)
         tags = _tree.arrays_in(saved, name, prefix)
         first = {key: named.get(key, (key,))[0] for key in tags}
-        arrays = {first[key]: self.allocate(key, rank, tag) for key, tag in tags.items()}
-        filled = functools.cache(memory.fill(arrays, how))
-        return lambda: _tree.join(saved, name, prefix, lambda key, _: filled()[first[key]])
+        filled = memory.fill(self.allocate(name, rank, {first[k]: tags[k] for k in tags}, {}), how)
+
+        def by_every_name() -> Arrays:
+            arrays = filled()
+            return {key: arrays[first[key]] for key in tags}
+
+        joiner = self.joiner(name, rank, by_every_name)
+        return lambda: joiner.join(saved, name, prefix)
 
 
 class Plan:
     """Nothing changes until `memory` is read into and `finish` is called."""
 
-    def __init__(self, stored: Stored, allow_change: bool) -> None:
+    def __init__(self, stored: Stored, allow_change: bool, model_only: bool = False) -> None:
         self.stored = stored
         self.allow_change = allow_change
+        self.model_only = model_only  # the checkpoint is another run's
         self.memory = Rows()
         self.unwanted: list[str] = []
         self.differences: list[str] = []
+        self.reshaped: set[str] = set()  # arrays whose objects may take the stored shape
         self.loads: list[Callable[[], object]] = []
 
     def finish(self) -> None:

@@ -7,13 +7,17 @@ from typing import Any
 
 import torch
 
-from ._boxes import DTYPES, Arrays, Boxes, How, Shape, unsupported
+from ._boxes import DTYPES, Arrays, Boxes, Form, How, Shape, unsupported
+from ._classes import class_name, loaded_class
+from ._errors import InvalidError
 
 _STORED = {getattr(torch, name): stored for name, stored in DTYPES.items() if hasattr(torch, name)}
 _DTYPES = {stored: dtype for dtype, stored in _STORED.items()}
-# A complex tensor may be conjugated lazily.
-_REAL = {dtype: stored for dtype, stored in _STORED.items() if not dtype.is_complex}
+# A complex tensor may be conjugated lazily, and an element of "F4" holds two values.
+_SIMPLE = {dtype: stored for dtype, stored in _STORED.items() if stored not in ("C64", "F4")}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_EVEN_CUT = "place it by Shard and Replicate, on a mesh of all ranks"
+USE_FSDP = "shard the model with PyTorch's fully_shard, or use DeepSpeed's own checkpoints"
 
 
 def is_sharded(tensor: object) -> bool:
@@ -29,27 +33,82 @@ def is_writable(tensor: torch.Tensor) -> bool:
     return True
 
 
-def allocate(name: str, dtype: str, shape: Shape, like: Any) -> torch.Tensor:
-    if not isinstance(like, torch.Tensor):
-        return torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
-    if like.shape == shape:
-        return torch.empty_like(like, dtype=_DTYPES[dtype])
-    return torch.empty(shape, dtype=_DTYPES[dtype], device=like.device if shape else "cpu")
+def stored_type(tensor: Any) -> str | None:
+    return _STORED.get(tensor.dtype)
+
+
+def allocate(name: str, dtype: str, shape: Shape, like: Any, form: Form | None) -> torch.Tensor:
+    if dtype not in _DTYPES:
+        raise InvalidError(f"'{name}' has the type {dtype}, which this PyTorch lacks")
+    kind, shape = _DTYPES[dtype], _in_elements(dtype, shape)
+    known = isinstance(like, torch.Tensor) and not torch.nn.parameter.is_lazy(like)
+    # A per-rank value is saved as the local part alone.
+    if known and is_sharded(like) and shape in (like.shape, like.to_local().shape):
+        return torch.empty_like(like, dtype=kind)
+    if known and form is None and type(like) in _PLAIN and like.shape == shape:
+        return torch.empty_like(like, dtype=kind)
+    device = like.device if known and (shape or not like.shape) else "cpu"
+    if not form:
+        return torch.empty(shape, dtype=kind, device=device)
+    order = form.get("order", range(len(shape)))
+    tensor = torch.empty_permuted(shape, tuple(order), dtype=kind, device=device)
+    subclass = loaded_class(*form["class"]) if "class" in form else None
+    if subclass and owns(subclass):
+        tensor = torch.Tensor._make_subclass(subclass, tensor)
+        tensor.__dict__.update(form["attributes"])
+    return tensor
+
+
+def view(base: Any, offset: int, dtype: str, shape: Shape) -> Any:
+    tensor: Any = torch.empty(0, dtype=_DTYPES[dtype], device=base.device)
+    start, rest = divmod(offset, tensor.element_size())
+    if rest or type(base) not in _PLAIN:
+        return None
+    return tensor.set_(base.untyped_storage(), start, _in_elements(dtype, shape))
+
+
+def replace(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    if type(other) in _PLAIN:
+        tensor.data = other
+    else:
+        vars(tensor).update(vars(other))  # its parts
+
+
+def take_apart(name: str, tensor: Any) -> tuple[Any, Arrays] | None:
+    if is_sharded(tensor) or not hasattr(type(tensor), "__tensor_flatten__"):
+        return None
+    keys, context = tensor.__tensor_flatten__()
+    values = context, list(tensor.shape), list(tensor.stride())
+    return values, {key: getattr(tensor, key) for key in keys}
+
+
+def assemble(kind: Any, values: Any, parts: Arrays) -> Any:
+    context, shape, strides = values
+    return kind.__tensor_unflatten__(parts, context, torch.Size(shape), tuple(strides))
+
+
+def _in_elements(dtype: str, shape: Shape) -> Shape:
+    return (*shape[:-1], shape[-1] // 2) if dtype == "F4" else shape
+
+
+def _in_values(dtype: str, shape: Shape) -> Shape:
+    return (*shape[:-1], shape[-1] * 2) if dtype == "F4" else shape
 
 
 def fill(boxes: Boxes, arrays: Arrays, how: How) -> Callable[[], Arrays]:
     copies = describe(boxes, arrays, how)
 
     def filled() -> Arrays:
-        for dense, tensor in copies:
-            _copy(dense, tensor)
-        return arrays
+        # Caches of what was computed from a tensor go by its version.
+        torch.autograd.graph.increment_version(arrays.values())
+        unfit = {name: dense for name, dense, tensor in copies if not _copy(dense, tensor)}
+        return {**arrays, **unfit} if unfit else arrays
 
     return filled
 
 
-def describe(boxes: Boxes, arrays: Arrays, how: How) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Returns the copies that it had to make, each with its original."""
+def describe(boxes: Boxes, arrays: Arrays, how: How) -> list[tuple[str, Any, Any]]:
+    """Returns the copies that it had to make, each between its name and its original."""
     copies: list[Any] = []
     append, strided = boxes.rows.append, torch.strided
     gpu = -1
@@ -58,11 +117,13 @@ def describe(boxes: Boxes, arrays: Arrays, how: How) -> list[tuple[torch.Tensor,
             type(tensor) in _PLAIN
             and ((on_cpu := tensor.is_cpu) or tensor.is_cuda)
             and tensor.layout is strided
+            and not (tensor.is_nested or tensor.is_neg())
             and tensor.is_contiguous()
-            and (stored := _REAL.get(tensor.dtype))
+            and (stored := _SIMPLE.get(tensor.dtype))
+            and (address := tensor.data_ptr())
         ):
             where = -1 if on_cpu else (gpu := tensor.get_device())
-            append((name, tensor.data_ptr(), stored, tensor.shape, where, how))
+            append((name, address, stored, tensor.shape, where, how))
         else:
             _add_any(boxes, name, tensor, how, copies)
     if gpu >= 0:
@@ -72,33 +133,88 @@ def describe(boxes: Boxes, arrays: Arrays, how: How) -> list[tuple[torch.Tensor,
 
 def _add_any(boxes: Boxes, name: str, tensor: torch.Tensor, how: How, copies: list[Any]) -> None:
     if torch.nn.parameter.is_lazy(tensor):
-        raise unsupported(name, "a lazy module's parameter before its first forward pass")
-    tensor = tensor.detach()
-    if is_sharded(tensor):
-        tensor, how = _local_part(name, tensor, how)
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise unsupported(name, f"a {type(tensor).__name__}")
-    if tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
-        kind = "meta" if tensor.is_meta else "nested" if tensor.is_nested else tensor.layout
-        raise unsupported(name, f"a {kind} tensor")
-    if tensor.dtype not in _STORED:
-        raise unsupported(name, f"a tensor of {tensor.dtype}")
+        advice = "run one batch through the model before the run's restore() or steps()"
+        raise unsupported(name, "a lazy module's parameter before its first forward pass", advice)
+    if hasattr(tensor, "ds_id"):
+        raise unsupported(name, "partitioned by DeepSpeed's ZeRO-3", USE_FSDP)
+    sharded, original = is_sharded(tensor), tensor
+    if sharded:
+        tensor, how = _local_part(name, tensor.detach(), how)
+    if problem := _problem_of(tensor, sharded):
+        raise unsupported(name, *problem)
+    with torch._C.DisableTorchFunctionSubclass():
+        tensor = tensor.detach()
+    if not sharded and (form := _form_of(original)):
+        boxes.forms[name] = form
 
+    dtype = _STORED[tensor.dtype]
+    if dtype == "F4":
+        tensor = tensor.view(torch.uint8)  # few operations know the type
+        if how.part:
+            whole, start = (_in_values(dtype, shape) for shape in how.part[:2])
+            how = how._replace(part=(whole, start, how.part[2]))
     dense = (tensor if tensor.is_cuda else tensor.cpu()).resolve_conj().resolve_neg().contiguous()
     if dense.is_cuda:
         boxes.stream = torch.cuda.current_stream(dense.device).cuda_stream
     boxes.held.append(dense)
     gpu = dense.device.index if dense.is_cuda else -1
-    boxes.rows.append((name, dense.data_ptr(), _STORED[dense.dtype], dense.shape, gpu, how))
+    boxes.rows.append((name, dense.data_ptr(), dtype, _in_values(dtype, dense.shape), gpu, how))
     if dense is not tensor:
-        copies.append((dense, tensor))
+        copies.append((name, dense, tensor))
 
 
-def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
+def _problem_of(tensor: torch.Tensor, sharded: bool) -> tuple[str, str] | None:
+    """What it is, if its bytes do not tell its values, and what to do about that."""
+    kind = type(tensor)
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if sharded:
+            return f"a DTensor of {kind.__name__}", "shard only plain weights and optimizer state"
+        return f"a {kind.__name__}", "give its class __tensor_flatten__ and __tensor_unflatten__"
+    if tensor.is_meta:
+        return "a meta tensor", "give it memory first, as model.to_empty(device=...) does"
+    if tensor.is_nested:
+        return (
+            "a nested tensor",
+            "keep the list that its unbind() gives, or use layout=torch.jagged",
+        )
+    if tensor.layout is not torch.strided:
+        return f"a {tensor.layout} tensor", (
+            "keep its to_dense(), or register a constant with persistent=False; in an optimizer, "
+            "use SparseAdam or dense gradients"
+        )
+    if tensor.is_quantized:
+        return f"a quantized tensor of {tensor.dtype}", "track the model before it is quantized"
+    if tensor.dtype not in _STORED or (_STORED[tensor.dtype] == "F4" and not tensor.shape):
+        advice = "torch.view_as_real(tensor)" if tensor.is_complex() else "tensor.view(torch.uint8)"
+        return f"a tensor of {tensor.dtype}", f"keep {advice}, which shares its memory"
+    return None
+
+
+def _form_of(tensor: torch.Tensor) -> Form:
+    form: Form = {}
+    # The order of the dimensions in memory decides that of sums, and so their last bits.
+    if not tensor.is_contiguous():
+        form["order"] = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
+    if type(tensor) not in _PLAIN:
+        scalars = bool | int | float | str | None
+        plain = {key: item for key, item in vars(tensor).items() if isinstance(item, scalars)}
+        form |= {"class": class_name(type(tensor)), "attributes": plain}
+    return form
+
+
+def _copy(source: torch.Tensor, target: torch.Tensor) -> bool:
+    """False if the target's elements share memory, and the source's values differ there."""
     # copy_ refuses an expanded target.
     once = tuple(slice(1 if stride == 0 else None) for stride in target.stride())
     with torch.inference_mode(target.is_inference()):
         target[once].copy_(source[once])
+    reach = 1
+    for stride, size in sorted(zip(target.stride(), target.shape, strict=True)):
+        if size > 1 and stride < reach:
+            held = target.to(source.device).resolve_conj().resolve_neg().contiguous()
+            return torch.equal(held.view(torch.uint8), source.view(torch.uint8))
+        reach += stride * (size - 1)
+    return True
 
 
 def _local_part(name: str, tensor: Any, how: How) -> tuple[torch.Tensor, How]:
@@ -107,7 +223,7 @@ def _local_part(name: str, tensor: Any, how: How) -> tuple[torch.Tensor, How]:
     mesh, whole = tensor.device_mesh, tuple(tensor.shape)
     place = mesh.get_coordinate()
     if place is None:
-        raise unsupported(name, "a DTensor whose mesh leaves this rank out")
+        raise unsupported(name, "a DTensor whose mesh leaves this rank out", _EVEN_CUT)
     start, extent = [0] * len(whole), list(whole)
     sharded = False
     for axis, placement in enumerate(tensor.placements):
@@ -120,12 +236,12 @@ def _local_part(name: str, tensor: Any, how: How) -> tuple[torch.Tensor, How]:
             extent[placement.dim] = min(chunk, length - skipped)
             sharded = True
         elif type(placement) is not Replicate:
-            raise unsupported(name, f"a DTensor placed as {placement!r}")
+            raise unsupported(name, f"a DTensor placed as {placement!r}", _EVEN_CUT)
     local = tensor.to_local()
     if local.numel() == 0 == math.prod(extent):
         local = local.reshape(extent)
     if list(local.shape) != extent:
-        raise unsupported(name, "a DTensor that is not cut as torch.chunk cuts")
+        raise unsupported(name, "a DTensor that is not cut as torch.chunk cuts", _EVEN_CUT)
     if not sharded or how.on_resize is not None:
         return local, how
     return local, how._replace(part=(whole, tuple(start), True))

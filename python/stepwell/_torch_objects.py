@@ -1,38 +1,37 @@
-"""PyTorch's modules and optimizers."""
+"""PyTorch's modules."""
 
+import functools
+import inspect
+import re
+import sys
 from collections import OrderedDict
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
-from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.nn.parallel import DistributedDataParallel
 
-from . import _tree
+from . import _core, _torch_arrays
+from ._errors import MismatchError
 from ._memory import Rows
-from ._objects import RESIZE_RULES, Context, Generator, Tracked
+from ._objects import RANKS_OWN, Context, Generator, Tracked
 from ._stored import Plan
+from ._torch_optimizers import Optimizer, Partitioned, unwrapped
+from ._torch_wrappers import inner_name, locate, plain_keys, with_plain_prefixes
 
-_COMPILED = "_orig_mod"
-
-
-def _inner_name(module: torch.nn.Module) -> str | None:
-    """Of the module that `module` merely wraps."""
-    if isinstance(module, DistributedDataParallel | DataParallel):
-        return "module"
-    return _COMPILED if _COMPILED in module._modules else None
-
-
-def _without_wrappers(root: torch.nn.Module, key: str) -> str:
-    kept = []
-    module: torch.nn.Module | None = root
-    for word in key.split("."):
-        if module is None or word != _inner_name(module):
-            kept.append(word)
-        module = None if module is None else module._modules.get(word)
-    return ".".join(kept)
+_EXTRA_STATE = "_extra_state"
+# These differ only for the checkpoints of PyTorch 0.4.
+_USUAL_LOADS = {one._load_from_state_dict for one in (torch.nn.Module, _NormBase, _InstanceNorm)}
 
 
 class Module(Tracked):
-    """Saved under the names that it has without DDP and torch.compile."""
+    """Saved under the names that it has without wrappers.
+
+    Parameters and buffers are read straight into their memory, unless the user's code gets to see
+    them on their way in. That code is given new tensors, of the shapes that were saved.
+    """
 
     order = 0
     holds_weights = True
@@ -40,26 +39,29 @@ class Module(Tracked):
     def has_fixed_keys(self) -> bool:
         return True
 
-    def state(self, context: Context) -> Any:
-        state = self._renamed(self.value.state_dict(keep_vars=True))
-        names = [self.prefix + key for key in state] if self.prefix else list(state)
-        # Backwards, so that a tied tensor ends up with its first name.
-        context.tensor_names.update(
-            zip(map(id, reversed(state.values())), reversed(names), strict=True)
-        )
-        return state
+    def is_built(self, array: Any) -> bool:
+        return isinstance(array, torch.nn.Parameter)
 
-    def _renamed(self, state: dict[str, Any]) -> dict[str, Any]:
-        root: torch.nn.Module = self.value
-        outer = ""
-        while inner := _inner_name(root):
-            root, outer = getattr(root, inner), f"{outer}{inner}."
-        if outer:
-            state = {key.removeprefix(outer): value for key, value in state.items()}
-        keys = "\n".join(state)
-        if "module." in keys or _COMPILED in keys:
-            state = {_without_wrappers(root, key): value for key, value in state.items()}
-        return state
+    def check(self, rows: Rows, context: Context) -> None:
+        context.parameters.update(map(id, self.value.parameters()))
+
+    def _root(self) -> torch.nn.Module:
+        """The outermost module that has a say, since a wrapper skips its load_state_dict."""
+        module: torch.nn.Module = self.value
+        while (inner := inner_name(module)) and not _has_a_say(module):
+            module = getattr(module, inner)
+        return module
+
+    def state(self, context: Context) -> Any:
+        return self._renamed(_state_of(self._root()), context, ())
+
+    def _renamed(self, wrapped: dict[str, Any], context: Context, stored: Container[str]) -> Any:
+        keys = plain_keys(self._root(), list(wrapped), stored)
+        names = [self.prefix + key for key in keys] if self.prefix else keys
+        # Backwards, so that a tied tensor ends up with its first name.
+        ids = map(id, reversed(wrapped.values()))
+        context.tensor_names.update(zip(ids, reversed(names), strict=True))
+        return dict(zip(keys, wrapped.values(), strict=True))
 
     def add_arrays(self, rows: Rows, arrays: dict[str, Any], context: Context) -> None:
         begin = len(rows.rows)
@@ -69,11 +71,11 @@ class Module(Tracked):
         if set(map(type, arrays.values())) <= {torch.nn.Parameter}:
             return
         # Ranks update buffers, such as BatchNorm's, from their own samples. The model has rank 0's.
-        buffers = set(map(id, self.value.buffers()))
-        own = self.how._replace(in_model=False, on_resize=RESIZE_RULES.index("keep_own"))
-        names = {name for name, array in arrays.items() if id(array) in buffers}
+        buffers = {_identity(buffer) for buffer in self.value.buffers()}
+        names = {name for name, array in arrays.items() if _identity(array) in buffers}
         changed = rows.let_first_rank_save(begin, names, context.rank)
         if not self._broadcasts_buffers():
+            own = RANKS_OWN._replace(allow_nan=self.how.allow_nan)
             rows.rows += [(self._own_name(row[0]), *row[1:5], own) for row in changed]
 
     def _own_name(self, name: str) -> str:
@@ -81,136 +83,225 @@ class Module(Tracked):
 
     def _broadcasts_buffers(self) -> bool:
         module = self.value
-        while inner := _inner_name(module):
+        while inner := inner_name(module):
             if isinstance(module, DistributedDataParallel):
                 return bool(module.broadcast_buffers)
             module = getattr(module, inner)
         return False
 
-    def plan_in_place(self, plan: Plan, saved: Any, context: Context) -> None:
-        rows = plan.memory.rows
-        begin = len(rows)
-        super().plan_in_place(plan, saved, context)
-        if context.rank == 0 or context.ranks != plan.stored.ranks or saved is None:
-            return
-        stored = plan.stored.named(context.rank)
-        own = self.how._replace(in_model=False, on_resize=RESIZE_RULES.index("keep_own"))
-        for index in range(begin, len(rows)):
-            name, address, dtype, shape, gpu, _ = rows[index]
-            if self._own_name(name) in stored:
-                rows[index] = (self._own_name(name), address, dtype, shape, gpu, own)
-                plan.unwanted.append(name)
+    def plan_start(self, plan: Plan, context: Context) -> None:
+        document = plan.stored.document(self.name, None)
+        self.plan_in_place(plan, document and document["state"], None, context)
 
-    def load(self, state: Any) -> None:
-        # load_state_dict takes time in the square of a wide model's size, and plain parameters and
-        # buffers are filled already.
-        live: set[int] = set()
-        hooked = False
-        for module in self.value.modules():
-            live.update(map(id, module._parameters.values()), map(id, module._buffers.values()))
-            hooked = (
-                hooked or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    def plan_in_place(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
+        root, stored = self._root(), plan.stored.named(rank)
+        wrapped = _state_of(root)
+        own = self._renamed(wrapped, context, saved if isinstance(saved, dict) else ())
+        now, changed = self.split(own), self.changed(plan, rank)
+        custom = _custom_prefixes(root, self.prefix)
+
+        def is_new(name: str) -> bool:
+            if name in changed or (_EXTRA_STATE in name and _EXTRA_STATE in re.split("[./]", name)):
+                return True
+            if not name.startswith(custom):
+                return False
+            # load_state_dict would round it without a word.
+            array = now.arrays.get(name)
+            typed = self.is_built(array) and name in stored
+            return not typed or _torch_arrays.stored_type(array) == stored[name][1]
+
+        # A GPU need not have room for the weights twice.
+        like = {
+            name: array
+            for name, array in now.arrays.items()
+            if not (custom and _fits_on_gpu(array, stored.get(name)))
+        }
+        begin = len(plan.memory.rows)
+        state = self.plan_keys(plan, now, saved, rank, is_new, like)
+        if saved is not None and not plan.model_only:
+            self._take_own_buffers(plan, begin, context)
+        loading = _Loading(self, root, wrapped, own, plan.allow_change)
+        plan.loads.append(lambda: loading.load(state(), custom, changed))
+
+    def _take_own_buffers(self, plan: Plan, begin: int, context: Context) -> None:
+        if context.rank == 0 or context.ranks != plan.stored.ranks:
+            return
+        rows, stored = plan.memory.rows, plan.stored.named(context.rank)
+        for index, row in enumerate(rows[begin:], begin):
+            if self._own_name(row[0]) in stored:
+                rows[index] = (self._own_name(row[0]), *row[1:5], RANKS_OWN)
+                plan.unwanted.append(row[0])
+
+
+class _Loading:
+    """Hands a module its state. `wrapped` and `own` are what it had, with and without wrappers."""
+
+    def __init__(
+        self, tracked: Module, root: torch.nn.Module, wrapped: Any, own: Any, allow_change: bool
+    ) -> None:
+        self._name, self._prefix = tracked.name, tracked.prefix
+        self._root, self._wrapped, self._own = root, wrapped, own
+        self._allow_change = allow_change
+
+    def load(self, state: dict[str, Any], custom: tuple[str, ...], changed: set[str]) -> None:
+        own = self._own
+        moved = [key for key in own | state if state.get(key) is not own.get(key)]
+        self._replace(state, (key for key in moved if not (self._prefix + key).startswith(custom)))
+        # load_state_dict takes time in the square of a wide model's size.
+        if not custom and _is_filled(self._root, state):
+            return
+        unfit = [key for key in moved if _shape(state, key) != _shape(own, key)]
+        try:
+            self._hand_over(state)
+        except RuntimeError as error:
+            if not unfit:
+                raise
+            # The module does not resize these by itself.
+            self._replace(state, (key for key in unfit if self._prefix + key in changed))
+            unfit = [key for key in unfit if self._prefix + key not in changed]
+            self._leave_out(state, unfit, error)
+            self._hand_over(state)
+
+    def _leave_out(self, state: dict[str, Any], keys: list[str], error: RuntimeError) -> None:
+        names = ", ".join(f"'{self._prefix}{key}'" for key in keys[:30])
+        if keys and not self._allow_change:
+            raise MismatchError(
+                f"'{self._name}' differs from the checkpoint in {names}, and its own loading does "
+                f"not make up for it: {error}\nPass allow_change=True to load what does fit."
+            ) from None
+        if keys:
+            _core.warn(f"not loaded, as the change is allowed: {names}")
+        for key in keys:
+            state.pop(key, None)
+            state.update({key: self._own[key]} if key in self._own else {})
+
+    def _replace(self, state: dict[str, Any], keys: Iterable[str]) -> None:
+        """Parameters and buffers that training has reshaped, and buffers that came or went."""
+        for key in keys:
+            module, name, new = locate(self._root, key)[0], key.rpartition(".")[2], state.get(key)
+            if module is None or name == _EXTRA_STATE or not isinstance(new, torch.Tensor | None):
+                continue
+            old = module._parameters.get(name, module._buffers.get(name))
+            if old is None and new is not None and key not in self._own:
+                device = next((one.device for one in self._root.parameters()), new.device)
+                state[key] = new = new.to(device)
+            elif old is None:
+                continue
+            elif new is not None and self._own.get(key) is not old:
+                new = old.new_empty(new.shape)  # what state_dict gave is not the tensor itself
+            if name not in module._parameters:
+                vars(module).pop(name, None)
+                module._non_persistent_buffers_set.discard(name)
+                module._buffers[name] = new
+            elif old is not None and new is not None:
+                _torch_arrays.replace(old, new)
+                state[key] = old if new is state[key] else state[key]
+
+    def _hand_over(self, state: dict[str, Any]) -> None:
+        root, keys = self._root, dict(zip(self._own, self._wrapped, strict=True))
+        loaded: Any = OrderedDict(
+            (keys.get(key) or locate(root, key)[1], value) for key, value in state.items()
+        )
+        loaded._metadata = getattr(self._wrapped, "_metadata", None)
+        if _overrides(root, "load_state_dict") or state.keys() != keys.keys():
+            root.load_state_dict(loaded)
+            return
+        # Its state_dict may leave out what is frozen, or add what is only for show.
+        result = root.load_state_dict(loaded, strict=False)
+        if result.missing_keys and result.unexpected_keys:
+            raise MismatchError(
+                f"'{self._name}' does not take back what its state_dict gives: it has no use for "
+                f"'{result.unexpected_keys[0]}' and misses '{result.missing_keys[0]}'; give it a "
+                "load_state_dict that undoes the renaming"
             )
-        if not hooked and live.issuperset(map(id, state.values())):
-            return
-        wrapped = self.value.state_dict(keep_vars=True)
-        loaded: Any = OrderedDict(zip(wrapped, map(state.get, self._renamed(wrapped)), strict=True))
-        loaded._metadata = getattr(wrapped, "_metadata", None)
-        self.value.load_state_dict(loaded)
 
 
-class Optimizer(Tracked):
-    """Saved by the names of its parameters. A new one gets its state without a dummy step."""
+def _state_of(module: torch.nn.Module) -> dict[str, Any]:
+    if _overrides(module, "state_dict"):
+        try:
+            inspect.signature(module.state_dict).bind(keep_vars=True)
+        except TypeError:
+            return module.state_dict()
+    return module.state_dict(keep_vars=True)
 
-    needs_same_class = True
 
-    def kind(self) -> str:
-        # Accelerate and Lightning wrap the real one.
-        return type(getattr(self.value, "optimizer", self.value)).__name__
+def _shape(state: dict[str, Any], key: str) -> object:
+    return key in state and getattr(state[key], "shape", None)
 
-    def has_fixed_keys(self) -> bool:
-        return False
 
-    def _parameters(self, context: Context) -> dict[str, torch.Tensor]:
-        """In the order of the numbers that state_dict gives them."""
-        every = (tensor for group in self.value.param_groups for tensor in group["params"])
-        return {
-            context.tensor_names.get(id(tensor)) or str(number): tensor
-            for number, tensor in enumerate(every)
-        }
+def _identity(array: Any) -> object:
+    """The same for a tensor and its detach()."""
+    plain = type(array) is torch.Tensor and array.layout is torch.strided and array.numel()
+    return (array.data_ptr(), array.shape) if plain else id(array)
 
-    def state(self, context: Context) -> Any:
-        state = self.value.state_dict()
-        names = dict(enumerate(self._parameters(context)))
-        return state | {
-            "state": {names.get(key, key): item for key, item in state["state"].items()},
-            "param_groups": [
-                group | {"params": [names[number] for number in group["params"]]}
-                for group in state["param_groups"]
-            ],
-        }
 
-    def plan(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
-        parameters = self._parameters(context)
-        targets = {}
-        like = None
+def _fits_on_gpu(array: Any, stored: Any) -> bool:
+    return (
+        type(array) is torch.nn.Parameter and array.is_cuda and stored and stored[2] == array.shape
+    )
 
-        def supply(name: str, tag: str) -> Any:
-            targets[name] = plan.stored.allocate(name, rank, tag, like)
-            return targets[name]
 
-        rest = {key: item for key, item in saved.items() if key != "state"}
-        state = _tree.join(rest, self.name, self.prefix, supply)
-        numbers = {name: number for number, name in enumerate(parameters)}
-        saved_names = {name for group in state["param_groups"] for name in group["params"]}
-        state["param_groups"] = self._fit_groups(plan, state["param_groups"], list(parameters))
-        state["state"] = {}
-        stored, prefix = plan.stored.named(rank), f"{self.prefix}state."
-        entries = saved["state"].items() if isinstance(saved["state"], dict) else saved["state"][1:]
-        for key, item in entries:
-            like = parameters.get(key)
-            if key not in saved_names:  # some optimizers keep their own counters here
-                state["state"][key] = _tree.join_item(key, item, prefix, supply)
-            # The state of a parameter that is gone or reshaped shows as only in the checkpoint.
-            elif like is not None and (key not in stored or stored[key][2] == like.shape):
-                state["state"][numbers[key]] = _tree.join_item(key, item, prefix, supply)
-        plan.loads.append(plan.memory.fill(targets, self.how))
-        plan.loads.append(lambda: self._load(state, list(parameters.values())))
+def _overrides(module: torch.nn.Module, method: str) -> bool:
+    return method in vars(module) or getattr(type(module), method) is not getattr(
+        torch.nn.Module, method
+    )
 
-    def _fit_groups(
-        self, plan: Plan, saved: list[dict[str, Any]], names: list[str]
-    ) -> list[dict[str, Any]]:
-        groups = []
-        here: dict[str, int] = {}
-        for index, group in enumerate(self.value.param_groups):
-            numbers = range(len(here), len(here) + len(group["params"]))
-            here.update((names[number], index) for number in numbers)
-            settings = saved[index] if len(saved) == len(self.value.param_groups) else group
-            groups.append(settings | {"params": list(numbers)})
-        there = {name: index for index, group in enumerate(saved) for name in group["params"]}
-        for name in {} if here == there else here | there:
-            if here.get(name) != there.get(name):
-                plan.differences.append(
-                    f"'{self.name}' has '{name}' in {_group_name(here.get(name))} here and in "
-                    f"{_group_name(there.get(name))} in the checkpoint"
-                )
-        return groups
 
-    def _load(self, state: dict[str, Any], parameters: list[torch.Tensor]) -> None:
-        self.value.load_state_dict(state)
-        # It casts state to its parameter's type, which would round fp32 moments of bf16 weights.
-        for number, saved in state["state"].items():
-            loaded = self.value.state[parameters[number] if isinstance(number, int) else number]
-            for key, tensor in saved.items() if isinstance(saved, dict) else ():
-                cast = loaded.get(key)
-                if torch.is_tensor(cast) and torch.is_tensor(tensor) and cast.dtype != tensor.dtype:
-                    loaded[key] = tensor.to(cast.device)
+def _any_but(package: str, *hooks: dict[int, Any]) -> bool:
+    modules = (getattr(hook, "__module__", None) or "" for one in hooks for hook in one.values())
+    return any(not name.startswith(package) for name in modules)
+
+
+def _has_a_say(wrapper: torch.nn.Module) -> bool:
+    methods = ("state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict")
+    return (
+        len(wrapper._parameters) + len(wrapper._buffers) + len(wrapper._modules) > 1
+        or any(map(functools.partial(_overrides, wrapper), methods))
+        or _any_but(
+            "torch.distributed.algorithms._checkpoint.",
+            wrapper._state_dict_pre_hooks,
+            wrapper._state_dict_hooks,
+            wrapper._load_state_dict_pre_hooks,
+            wrapper._load_state_dict_post_hooks,
+        )
+    )
+
+
+def _sees_values(module: torch.nn.Module) -> bool:
+    """Whether code of the user's is given the state of this module and of those in it."""
+    hooks = module._load_state_dict_pre_hooks
+    return (
+        type(module)._load_from_state_dict not in _USUAL_LOADS
+        or "_load_from_state_dict" in vars(module)
+        # Those of FSDP and activation checkpointing look at no value.
+        or bool(hooks and _any_but("torch.distributed.", hooks))
+    )
+
+
+def _custom_prefixes(root: torch.nn.Module, prefix: str) -> tuple[str, ...]:
+    if _overrides(root, "load_state_dict"):
+        return (prefix,)
+    if not any(map(_sees_values, root.modules())):
+        return ()
+    return tuple({own for own, module in with_plain_prefixes(root, prefix) if _sees_values(module)})
+
+
+def _is_filled(root: torch.nn.Module, state: dict[str, Any]) -> bool:
+    """Whether load_state_dict would only copy each tensor onto itself."""
+    live: set[int] = set()
+    for module in root.modules():
+        if module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks:
+            return False
+        if type(module).set_extra_state is not torch.nn.Module.set_extra_state:
+            return False
+        live.update(map(id, module._parameters.values()), map(id, module._buffers.values()))
+    return live.issuperset(map(id, state.values()))
 
 
 def class_for(name: str, value: object) -> type[Tracked] | None:
-    kinds = {torch.nn.Module: Module, torch.optim.Optimizer: Optimizer, torch.Generator: Generator}
-    return next((kind for base, kind in kinds.items() if isinstance(value, base)), None)
-
-
-def _group_name(index: int | None) -> str:
-    return "no group" if index is None else f"group {index}"
+    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    if isinstance(value, torch.optim.Optimizer):
+        return Partitioned if isinstance(unwrapped(value), zero) else Optimizer
+    if isinstance(value, torch.nn.Module):
+        return Module
+    return Generator if isinstance(value, torch.Generator) else None

@@ -6,15 +6,16 @@ from collections.abc import Iterable
 from . import _core
 from ._boxes import Row
 from ._errors import InvalidError
-from ._kinds import KINDS, adopt
+from ._kinds import KINDS, adopt, frameworks_kind
 from ._memory import LIBRARIES, Rows, collector_paused
-from ._objects import Context, GlobalGenerators, PerRank, Tracked
+from ._objects import RESIZE_RULES, Context, GlobalGenerators, PerRank, Tracked
 from ._overlap import Overlap
-from ._stored import OWN_NAMES, Plan, Stored
+from ._stored import OWN_NAMES, SKELETON, Plan, Stored
+from ._unchanged import UnchangedWeights
 
 GENERATORS = "@rng"
 _WITHOUT_A_ROW = {"tensorflow", "jax", "flax", "transformers", "lightning", "pytorch_lightning"}
-_FRAMEWORKS = {*LIBRARIES, *KINDS, *_WITHOUT_A_ROW} - {"builtins"}
+_FRAMEWORKS = {*LIBRARIES, *KINDS, *_WITHOUT_A_ROW}
 
 
 def check_name(name: str) -> None:
@@ -28,16 +29,38 @@ def in_order(objects: Iterable[Tracked]) -> list[Tracked]:
 
 def plan_object(plan: Plan, tracked: Tracked, rank: int | None, context: Context) -> None:
     document = plan.stored.document(tracked.name, rank)
+    if rank is not None:  # other ranks' arrays may have other names
+        own = plan.stored.named(rank)
+        plan.unwanted += (
+            name
+            for name in plan.stored.names_of(tracked.name)
+            if name not in own and name not in plan.stored.named(None)
+        )
     if document is None and not tracked.has_fixed_keys():
         plan.differences.append(f"'{tracked.name}' is not in the checkpoint")
     elif document is None:
-        tracked.plan_in_place(plan, None, context)
+        tracked.plan_in_place(plan, None, rank, context)
     elif tracked.needs_same_class and document["kind"] != tracked.kind():
         plan.differences.append(
             f"'{tracked.name}' is {tracked.kind()} here and {document['kind']} in the checkpoint"
         )
     else:
         tracked.plan(plan, document["state"], rank, context)
+
+
+def _resize_warning(name: str, rule: str, saved: int, ranks: int) -> str:
+    least, most = min(saved, ranks), max(saved, ranks) - 1
+    those = f"rank {most}" if least == most else f"ranks {least}-{most}"
+    effect = {
+        "reset": "every rank's is back at its start",
+        "copy_first": "every rank gets rank 0's",
+        "keep_own": f"that of {those} is {'dropped' if saved > ranks else 'left at its start'}",
+    }
+    return (
+        f"'{name}' was saved by each of {saved} ranks and this job has {ranks}, so {effect[rule]} "
+        f"(on_resize='{rule}'). If it is a place in the data, samples are lost or repeated; "
+        "stepwell.Batches holds at any rank count"
+    )
 
 
 class Tracker:
@@ -51,9 +74,15 @@ class Tracker:
         self._held: Rows | None = None
         self._plan: Plan | None = None
         self._overlap: Overlap | None = None
+        self._unchanged = UnchangedWeights()
+        # Those whose state has yet to be seen after a step, and how they were named.
+        self._unseen: list[Tracked] = []
+        self._first_step = 0
+        self._first_context: Context | None = None
 
     def add_generators(self) -> None:
         self.objects[GENERATORS] = adopt(GENERATORS, PerRank(GlobalGenerators()))
+        self.objects[GENERATORS].warns_of_resize = False
 
     def versions(self) -> dict[str, str]:
         """By what is tracked and not by what is imported, as one rank may import more."""
@@ -74,20 +103,59 @@ class Tracker:
             weights = tracked.name == "model" if "model" in self.objects else tracked.holds_weights
             tracked.how = tracked.how._replace(in_model=weights and tracked.how.on_resize is None)
         core.set_callbacks(self._before_save, self._before_restore)
-        self._before_save()
-        core.start()
+        self._track(self._check_start())
+        self._first_step = core.start()
         if plan := self._plan:
             self._plan = None
             plan.finish()
-        self.release()
+        self._held = None
+        self._unseen = in_order(self.objects.values())
+
+    def _check_start(self) -> Rows:
+        """Returns what the ranks compare before the first step."""
+        for tracked in self.objects.values():
+            frameworks_kind(tracked.name, tracked.value)  # one may have taken it over since
+        context = self._context()
+        memory = self._describe(self.objects.values(), context)
+        for tracked in in_order(self.objects.values()):
+            tracked.check(memory, context)
+        if self._overlap:
+            self._overlap.mark(memory)
+        if context.ranks > 1:  # of a per-rank object, they share only its name and its rule
+            memory.rows = [r for r in memory.rows if r[5].on_resize is None or SKELETON in r[0]]
+        return memory
 
     def release(self) -> None:
-        """Once the library is done with the memory, so that replaced tensors can be freed."""
+        """After a step or a save. Replaced tensors can be freed, and state that a checkpoint cannot
+        hold is refused as soon as it is there."""
         self._held = None
+        if begun := self._take_begun():
+            self._first_context = self._first_context or self._context()
+            with collector_paused():
+                self._watch(self._describe(begun, self._first_context))
+
+    def _take_begun(self) -> list[Tracked]:
+        if not self._unseen or self._core.step() == self._first_step:
+            return []
+        begun = [tracked for tracked in self._unseen if tracked.has_begun()]
+        self._unseen = [tracked for tracked in self._unseen if tracked not in begun]
+        return begun
 
     def close(self) -> None:
         if self._overlap:
             self._overlap.close()
+        for tracked in self.objects.values():
+            tracked.close()
+
+    def _describe(self, objects: Iterable[Tracked], context: Context) -> Rows:
+        memory = Rows()
+        for tracked in in_order(objects):
+            tracked.describe(memory, context)
+        return memory
+
+    def _watch(self, memory: Rows) -> None:
+        if self._group.rank == 0 and any(row[5].in_model for row in memory.rows):
+            self._unchanged.look(memory.rows, self._core.step())
 
     def _context(self) -> Context:
         return Context(self._group.rank, self._group.size)
@@ -103,9 +171,9 @@ class Tracker:
 
     @collector_paused()
     def _before_save(self) -> None:
-        memory, context = Rows(), self._context()
-        for tracked in in_order(self.objects.values()):
-            tracked.describe(memory, context)
+        memory = self._describe(self.objects.values(), self._context())
+        self._take_begun()
+        self._watch(memory)
         if self._overlap:
             self._overlap.mark(memory)
         self._track(memory)
@@ -119,8 +187,8 @@ class Tracker:
                 "there is a checkpoint to go on from, and loading it now would undo the training "
                 "so far; call run.restore() before the first step, or use another location"
             )
-        stored, context = Stored(tensors, ranks, read), self._context()
-        plan = self._plan = Plan(stored, self._allow_change)
+        stored, context = Stored(tensors, ranks, read, self._group.rank), self._context()
+        plan = self._plan = Plan(stored, self._allow_change, model_only)
         for name, *_ in tensors:
             if OWN_NAMES in name or name.startswith(GENERATORS):
                 owner = name.partition("/")[0]
@@ -129,7 +197,7 @@ class Tracker:
         for tracked in in_order(self.objects.values()):
             if model_only:
                 if tracked.how.in_model:
-                    tracked.plan_in_place(plan, None, context)
+                    tracked.plan_start(plan, context)
             elif tracked.how.on_resize is None:
                 plan_object(plan, tracked, None, context)
             elif tracked.name != GENERATORS or stored.names_of(GENERATORS):
@@ -140,6 +208,9 @@ class Tracker:
     def _plan_per_rank(self, plan: Plan, tracked: Tracked, context: Context) -> None:
         rule, saved = tracked.how.on_resize or 0, plan.stored.ranks
         source = _core.source_rank(tracked.name, rule, context.rank, context.ranks, saved)
+        if saved != context.ranks and context.rank == 0 and tracked.warns_of_resize:
+            warning = _resize_warning(tracked.name, RESIZE_RULES[rule], saved, context.ranks)
+            plan.loads.append(lambda: _core.warn(warning))
         if source is None:
             plan.unwanted += plan.stored.names_of(tracked.name)
         else:

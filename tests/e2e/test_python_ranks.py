@@ -49,8 +49,16 @@ def test_it_is_named_also_where_the_others_wait_in_ddp(processes, stepwell, loca
 def test_per_rank_values_follow_their_rules(processes, location):
     ranks(processes, 2, "per_rank_save", location).wait()
     assert sw.open(location).latest().read("keep_own", rank=1)["saved"].tolist() == [1, 1]
-    for count, expected in [(2, ["0 0 0", "1 1 1"]), (3, ["0 0 -", "1 0 -", "- 0 -"])]:
-        ranks(processes, count, "per_rank_load", location).wait()
+    sw.open(location).latest().load(keep_own=(first := {}))
+    assert list(first) == ["first0", "saved", "only0"]
+    for count, expected, warned in [
+        (2, ["0 0 0", "1 1 1"], []),
+        (1, ["0 0 -"], ["rank 0's", "rank 1 is dropped", "back at its start"]),
+        (3, ["0 0 -", "1 0 -", "- 0 -"], ["rank 0's", "rank 2 is left at", "back at its start"]),
+    ]:
+        log = ranks(processes, count, "per_rank_load", location).wait().stderr
+        warnings = [line for line in log.splitlines() if "was saved by each of 2 ranks" in line]
+        assert all(words in line for words, line in zip(warned, warnings, strict=True))
         assert [(processes.folder / f"rank{r}").read_text() for r in range(count)] == expected
     refusal = ranks(processes, 3, "per_rank_refuse", location).wait(1)
     assert "was saved by each of 2 ranks, and may not be resized" in refusal.stderr

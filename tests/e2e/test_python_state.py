@@ -147,3 +147,88 @@ def test_random_generators_resume(location):
     assert draw(second) == expected
     restore(location, {"rng": False}, **second)
     assert [a == b for a, b in zip(draw(second), expected, strict=True)] == [0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["model", "stats"])
+def test_arrays_that_training_has_reshaped_resume(location, name):
+    def make():
+        return {
+            "history": np.zeros(1),
+            "count": np.array(0),
+            "fixed": np.zeros(2),
+            "gone": np.ones(1),
+        }
+
+    state, single = make(), np.zeros(1)
+    with sw.Run(location) as run:
+        run.track(**{name: state}, single=single)
+        for _ in run.steps(1):
+            state |= {
+                "history": np.ones(3),
+                "count": np.array(0.5),
+                "best": 3,
+                "late": [np.ones(1)],
+            }
+            del state["gone"]
+            single.resize(2, refcheck=False)
+    fresh, single = make(), np.ones(1)
+    restore(location, **{name: fresh}, single=single)
+    assert (repr(fresh), single.tolist()) == (repr(state), [0, 0])
+    with pytest.raises(sw.MismatchError, match=r"fixed' is F64 \[3\] here"):
+        restore(location, **{name: make() | {"fixed": np.zeros(3)}}, single=single)
+
+
+def test_views_orders_and_containers_come_back_as_they_were(location):
+    pair, flat = collections.namedtuple("Pair", "left right"), np.arange(6.0)
+    state = collections.OrderedDict(
+        arrays=pair(flat, flat[2:4]),
+        turned=np.ones((2, 3), order="F"),
+        lists=collections.defaultdict(list, a=[1]),
+    )
+    save_one(location, thing=Holder(state))
+    restore(location, thing=(fresh := Holder()))
+    assert repr(fresh.state) == repr(state)
+    assert np.shares_memory(*fresh.state["arrays"])
+    assert fresh.state["turned"].flags.f_contiguous
+
+
+def test_generators_are_restored_after_objects_that_draw_from_them(location):
+    class Drawing(Holder):
+        def load_state_dict(self, _state):
+            random.random()
+
+    save_one(location, thing=Drawing())
+    expected = random.random()
+    restore(location, thing=Drawing())
+    assert random.random() == expected
+
+
+def test_an_array_on_a_device_that_numpy_cannot_read_is_refused(location):
+    class OnDevice:
+        """As CuPy's arrays answer."""
+
+        def __dlpack__(self, **_options):
+            raise BufferError("not on the CPU")
+
+        def __array__(self, *_, **__):
+            raise TypeError("no implicit conversion")
+
+    with pytest.raises(sw.InvalidError, match=r"'w' is a .*OnDevice.*torch\.from_dlpack"):
+        restore(location, model={"w": OnDevice()})
+
+
+@pytest.mark.parametrize("size", [2, 5_000_000])
+@pytest.mark.parametrize("trained", [0, 3, 30])
+def test_weights_that_stop_changing_are_warned_of(location, capfd, size, trained):
+    model = {"frozen": np.zeros(size), "w": np.zeros(size)}
+    with sw.Run(location, every=3, keep=sw.Keep(last=1)) as run:
+        run.track(model=model)
+        for step in run.steps(21):
+            if step >= trained:
+                model = dict(model, w=model["w"] + 1)
+            elif step % 2:
+                model["w"][-1] += 1
+            else:
+                model["w"] = model["w"].copy()
+    assert capfd.readouterr().err.count("no byte of the model has changed") == (trained < 30)
+    assert sw.open(location).latest().read()["w"][-1] == min(trained, 21) // 2

@@ -49,8 +49,8 @@ def by_lanes_alone(location):
 def killed(tmp_path_factory):
     """Two ranks under mpirun train some runs to the end, and are killed in the middle of others."""
     folder = tmp_path_factory.mktemp("killed")
-    jobs = [f"train:{kind}:whole-{kind}" for kind in ("ddp", "fsdp")]
-    jobs += [f"kill:{kind}:{kind}" for kind in ("ddp", "fsdp", "hsdp", "lanes")]
+    jobs = [f"train:{kind}:whole-{kind}" for kind in ("ddp", "fsdp", "zero")]
+    jobs += [f"kill:{kind}:{kind}" for kind in ("ddp", "fsdp", "hsdp", "lanes", "zero")]
     with Processes(folder, clean_environment(folder)) as processes:
         start_script(processes, "torch_job.py", *jobs, launcher="mpirun", ranks=2).wait(137)
     return folder, take_results(folder) | {"alone": by_lanes_alone(folder / "alone")}
@@ -59,33 +59,33 @@ def killed(tmp_path_factory):
 @pytest.fixture
 def before(killed, tmp_path):
     """Copies the killed runs here, and is what their processes noted."""
-    for kind in ("ddp", "fsdp", "hsdp", "lanes"):
+    for kind in ("ddp", "fsdp", "hsdp", "lanes", "zero"):
         shutil.copytree(killed[0] / kind, tmp_path / kind)
         assert steps_of(tmp_path / kind) == [torch_job.SAVED]
     return killed[1]
 
 
 def test_killed_jobs_end_with_the_same_bits_under_torchrun(before, processes, tmp_path):
-    jobs = ["--own-setup", *(f"train:{kind}:{kind}" for kind in ("ddp", "fsdp", "lanes"))]
+    jobs = ["--own-setup", *(f"train:{kind}:{kind}" for kind in ("ddp", "fsdp", "lanes", "zero"))]
     job = start_script(processes, "torch_job.py", *jobs, launcher="torchrun", ranks=2).wait()
-    assert job.stderr.count("resumed from step 6") == 3
+    assert job.stderr.count("resumed from step 6") == 4
     assert job.stdout.count("False") == 2, "MPI was loaded"
     after = take_results(tmp_path)
-    for kind in ("ddp", "fsdp"):
+    for kind in ("ddp", "fsdp", "zero"):
         assert after[kind, "end"] == before[f"whole-{kind}", "end"]
         assert len(set(after[kind, "end"])) == 2, "each rank has BatchNorm statistics of its own"
     assert after["lanes", "end"] == [before["alone"]] * 2
 
 
 def test_resuming_on_three_ranks_and_an_exception_on_one(before, processes, tmp_path):
-    jobs = [*(f"train:{kind}:{kind}" for kind in ("lanes", "fsdp", "hsdp"))]
+    jobs = [*(f"train:{kind}:{kind}" for kind in ("lanes", "fsdp", "hsdp", "zero"))]
     for kind in ("steady-ddp", "fsdp"):
         jobs += [f"{action}:{kind}:twice-{kind}" for action in ("train", "repeat")]
     jobs.append("fail:ddp:ddp")
     job = start_script(processes, "torch_job.py", *jobs, launcher="mpirun", ranks=3).wait(1)
     after = take_results(tmp_path)
     assert after["lanes", "end"] == [before["alone"]] * 3
-    for kind in ("fsdp", "hsdp", "ddp"):
+    for kind in ("fsdp", "hsdp", "ddp", "zero"):
         assert after[kind, "saved"] == before[kind, "saved"][:1] * 3
     for kind in ("steady-ddp", "fsdp"):
         unbroken, resumed = (after[f"twice-{kind}", "end"][which::2] for which in (0, 1))

@@ -43,7 +43,7 @@ def work_on_one(run, _step):
 
 
 def per_rank():
-    values = {rule: {} for rule in RULES}
+    values = {rule: {f"first{rank}": np.zeros(1)} for rule in RULES}
     with stepwell.Run(location) as run:
         for rule, value in values.items():
             used = "refuse" if mode == "per_rank_refuse" else rule
@@ -54,6 +54,7 @@ def per_rank():
         if mode == "per_rank_save":
             for value in values.values():
                 value["saved"] = np.full(rank + 1, rank)
+                value[f"only{rank}"] = [np.zeros(1) for _ in range(rank + 1)]
             run.save(1)
 
 

@@ -40,7 +40,7 @@ class Net(nn.Module):
 def make_model(kind):
     torch.manual_seed(0)
     model = Net(nn.LayerNorm if kind == "lanes" else nn.BatchNorm1d)
-    if kind in ("ddp", "steady-ddp"):
+    if kind in ("ddp", "steady-ddp", "zero"):
         return nn.parallel.DistributedDataParallel(model, find_unused_parameters=kind != "ddp")
     if kind in ("fsdp", "hsdp"):
         from torch.distributed.fsdp import fully_shard
@@ -53,8 +53,26 @@ def make_model(kind):
     return model
 
 
+def make_optimizer(kind, model):
+    if kind != "zero":
+        return torch.optim.AdamW(model.parameters(), 0.01)
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    return ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
+
+
+def whole_state(optimizer):
+    if not hasattr(optimizer, "consolidate_state_dict"):
+        return optimizer.state_dict()["state"]
+    for rank in range(dist.get_world_size()):
+        optimizer.consolidate_state_dict(to=rank)
+        if rank == dist.get_rank():
+            state = optimizer.state_dict()["state"]
+    return state
+
+
 def digest(model, optimizer, buffers=True):
-    state = optimizer.state_dict()["state"]
+    state = whole_state(optimizer)
     tensors = [*model.parameters(), *(model.buffers() if buffers else ())]
     tensors += [state[number][key] for number in sorted(state) for key in sorted(state[number])]
     whole = (one.full_tensor() if hasattr(one, "full_tensor") else one for one in tensors)
@@ -64,7 +82,7 @@ def digest(model, optimizer, buffers=True):
 def train(kind, location, note, before_step=lambda run, step: None, **options):
     """Notes the digests of the whole state at step SAVED and at the end."""
     model = make_model(kind)
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    optimizer = make_optimizer(kind, model)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [4, 9])
     tokens = torch.arange(108) % 11
     with stepwell.Run(location, every=SAVED, **options) as run:
