@@ -89,9 +89,9 @@ void Generation::watch_this_thread() {
 
 template <typename Work>
 void Generation::pause_for_save(Work work) {
-  const Instant began = link_.env().clock->now();
+  if (recorder_) recorder_->begin_save_pause();
   work();
-  if (recorder_) recorder_->count_save_pause(link_.env().clock->now() - began);
+  if (recorder_) recorder_->end_save_pause();
 }
 
 void Generation::save() {

@@ -9,6 +9,7 @@
 #include "cli/inspect/render.h"
 #include "cli/inspect/status_screen.h"
 #include "cli/output.h"
+#include "storage/run/reading/stacks.h"
 
 namespace stepwell::cli {
 namespace {
@@ -33,6 +34,13 @@ int status(const Arguments& arguments) {
   const std::optional<Duration> interval = arguments.duration("--interval");
   if (interval && (!arguments.has("--watch") || *interval <= Duration::zero())) {
     throw Error(ErrorCode::kInvalid, "--interval needs --watch, and a time above zero");
+  }
+  if (arguments.has("--stacks")) {
+    if (arguments.has("--watch")) {
+      throw Error(ErrorCode::kInvalid, "--stacks asks once, so it does not go with --watch");
+    }
+    print(arguments, ask_for_stacks(arguments.text("RUN")));
+    return 0;
   }
   RunReader reader(arguments.text("RUN"));
   if (arguments.has("--watch")) {
@@ -105,6 +113,7 @@ Command status_command() {
                          {Kind::kFlag, "--watch", "Keep it up to date until the run is complete"},
                          {Kind::kOption, "--interval", "The time between updates; 1 s by default",
                           "TIME"},
+                         {Kind::kFlag, "--stacks", "Ask the live job where each of its ranks is"},
                          json_parameter()},
           .examples = {"stepwell status runs/a --watch",
                        "stepwell status runs/a --json | jq -r .state"},

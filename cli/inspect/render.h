@@ -8,8 +8,10 @@
 // What the reading commands print: text for people, and one line of JSON for programs.
 namespace stepwell::cli {
 
+using TableRow = std::vector<std::string>;
+
 // In columns, and safe for a terminal.
-[[nodiscard]] std::string table(const std::vector<std::vector<std::string>>& rows);
+[[nodiscard]] std::string table(const std::vector<TableRow>& rows);
 
 [[nodiscard]] std::string to_text(const std::vector<CheckpointInfo>& checkpoints);
 [[nodiscard]] std::string to_json(const std::vector<CheckpointInfo>& checkpoints);
@@ -21,6 +23,9 @@ namespace stepwell::cli {
 
 [[nodiscard]] std::string to_text(const RunStatus& status);
 [[nodiscard]] std::string to_json(const RunStatus& status);
+
+[[nodiscard]] std::string to_text(const RunStatus::Inspection& inspection);
+[[nodiscard]] std::string to_json(const RunStatus::Inspection& inspection);
 
 [[nodiscard]] std::string to_text(const Verification& verification);
 [[nodiscard]] std::string to_json(const Verification& verification);

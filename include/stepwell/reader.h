@@ -94,6 +94,7 @@ struct RunStatus {
     kStopped,
     kFailed,
     kDamaged,
+    kStalled,
   };
   struct Evaluator {
     std::string name;
@@ -108,6 +109,7 @@ struct RunStatus {
     std::optional<Duration> step_time;  // lately
     std::optional<Duration> work_time;  // the part of that spent on its own lanes
     std::string activity;               // its declared work or what it waits in, if anything
+    std::optional<double> waiting{};    // the share of its time spent waiting for other ranks
   };
   struct Save {
     std::int64_t step = 0;
@@ -120,6 +122,56 @@ struct RunStatus {
     Duration lost_to_saves{0};
     Duration lost_to_restarts{0};
     std::int64_t restarts = 0;
+  };
+  // All the time from the run's first claim to its last job's end, by cause.
+  struct Costs {
+    struct Cause {
+      std::string name;
+      Duration time{0};
+      double rank_hours = 0;
+    };
+    struct Host {
+      std::string name;
+      Duration time{0};
+      double rank_hours = 0;
+      std::int64_t failures = 0;
+      std::int64_t stalls = 0;
+      Duration slow{0};  // the part of `time` that others waited for it
+    };
+
+    Duration total{0};
+    std::vector<Cause> causes{};  // they add up to `total`; the first is "training"
+    double useful_share = 0;
+    double rank_hours_lost = 0;
+    std::int64_t failures = 0;
+    std::vector<Host> hosts{};                // the costliest first
+    std::optional<Duration> save_interval{};  // the one that would lose least
+    std::string save_advice{};                // what that rests on, or why there is none
+  };
+  // A host's ranks that are steadily slower than the rest.
+  struct Slow {
+    std::string host;
+    std::vector<int> ranks;
+    bool whole_host = false;
+    double factor = 0;  // their time for a step's work, over the typical rank's
+  };
+  struct Stack {
+    int count = 0;                   // of the ranks that are here
+    std::vector<int> ranks;          // the first 1,024 of them
+    std::vector<std::string> lines;  // innermost first
+  };
+  // Where a job's ranks are, and who holds them up.
+  struct Inspection {
+    std::string diagnosis;
+    std::vector<int> culprits{};
+    std::vector<std::string> hosts{};  // the culprits'
+    std::vector<Stack> stacks{};
+  };
+  struct Stall {
+    std::int64_t since_unix_ms = 0;
+    Duration length{0};
+    std::int64_t step = 0;
+    Inspection found{};
   };
 
   State state = State::kAbsent;
@@ -143,6 +195,11 @@ struct RunStatus {
   std::optional<Duration> time_left;
   std::optional<Save> saving;
   std::vector<Rank> ranks;  // of more than 1,024, the slowest
+
+  std::optional<Costs> costs;
+  std::vector<Slow> slow;          // as the newest job last saw them; the slowest first
+  std::optional<Stall> stall;      // while the state is kStalled
+  std::vector<Stall> past_stalls;  // the last few, oldest first
 };
 
 struct Verification {

@@ -145,15 +145,20 @@ TEST(JobRecord, ACrashCostsAllSinceTheLastCheckpointAndAStopCostsNothing) {
                             .end = RunHistory::Job::End::kRunning},
                     .training_unix_ms = 10'000,
                     .time = {.total = 100s}};
-  const JobRecord after_crash = inherit(earlier, 70'000, 120'000);
+  const auto after = [&](std::int64_t saved_unix_ms, std::int64_t began_unix_ms) {
+    JobRecord next{.job = {.began_unix_ms = began_unix_ms}};
+    inherit(next, earlier, {.unix_ms = saved_unix_ms});
+    return next;
+  };
+  const JobRecord after_crash = after(70'000, 120'000);
   EXPECT_EQ(after_crash.time.total, 120s);
   EXPECT_EQ(after_crash.time.lost_to_restarts, 50s);
   EXPECT_THAT(after_crash.last_error, HasSubstr("process 1 on a was killed"));
   // An earlier job's checkpoint: the time before this one trained has been counted already.
-  EXPECT_EQ(inherit(earlier, 0, 120'000).time.lost_to_restarts, 110s);
+  EXPECT_EQ(after(0, 120'000).time.lost_to_restarts, 110s);
 
   earlier.job.end = RunHistory::Job::End::kStopped;
-  const JobRecord after_stop = inherit(earlier, 99'000, 9'000'000);
+  const JobRecord after_stop = after(99'000, 9'000'000);
   EXPECT_EQ(after_stop.time.total, 100s);
   EXPECT_EQ(after_stop.time.lost_to_restarts, 0s);
   EXPECT_EQ(after_stop.time.restarts, 1);

@@ -123,3 +123,11 @@ def test_it_resumes_and_its_curves_go_on(stepwell, stored, run):
     assert stepwell.steps(run)[-1] == 45
     stepwell.run("verify", run)
     assert steps_of(report(stepwell, run), "training")[-2:] == [40, 45]
+
+
+def test_its_time_is_accounted_for(stepwell, stored):
+    status = stepwell.status(stored / "root/own")
+    ledger = status["ledger"]
+    assert ledger["seconds"] >= status["time"]["seconds"] - 0.01
+    assert ledger["causes"]["training"]["seconds"] > 0 and ledger["failures"] >= 2
+    assert ledger["causes"]["between_jobs"]["seconds"] > 0

@@ -75,6 +75,7 @@ void misbehave(Run& run, const Arguments& arguments, std::vector<float>& weights
   const auto pause = [&] { std::this_thread::sleep_for(arguments.time("pause", "1 h")); };
   if (now("die")) std::raise(SIGKILL);
   if (now("hang")) pause();
+  if (now("stick")) std::this_thread::sleep_for(std::chrono::hours(1));
   if (now("declare")) run.long_work("its validation", arguments.time("limit"), pause);
   if (now("throw")) throw std::runtime_error("the data loader broke");
   if (now("drift")) weights.back() += 1;

@@ -2,8 +2,6 @@
 
 #include <stepwell/reader.h>
 
-#include <algorithm>
-
 #include "base/env.h"
 
 // What the report and `status` both show.
@@ -32,14 +30,32 @@ namespace stepwell::report {
       return "failed";
     case State::kDamaged:
       return "damaged";
+    case State::kStalled:
+      return "stalled";
   }
   return "unknown";
 }
 
 // From 0 to 1.
-[[nodiscard]] inline double share_of(Duration part, const RunStatus::Time& time) {
-  return time.total > Duration::zero() ? std::min(to_seconds(part) / to_seconds(time.total), 1.0)
-                                       : 0;
-}
+[[nodiscard]] double share_of(Duration part, Duration whole);
+
+// "12.5%".
+[[nodiscard]] std::string format_share(double share);
+[[nodiscard]] std::string format_rank_hours(double rank_hours);
+
+// "steps done again" for "steps_redone".
+[[nodiscard]] std::string_view label_of(const RunStatus::Costs::Cause& cause);
+
+// "2 failures, 1 stall, 40 s of slowness".
+[[nodiscard]] std::string faults_of(const RunStatus::Costs::Host& host);
+
+// "rank 3 (node07) takes 2.1 times as long as the others".
+[[nodiscard]] std::string describe(const RunStatus::Slow& slow);
+
+// "12 s at step 25, from 2026-03-01 14:05:09 UTC".
+[[nodiscard]] std::string describe(const RunStatus::Stall& stall);
+
+// "ranks 0-2, 4".
+[[nodiscard]] std::string ranks_of(const RunStatus::Stack& stack);
 
 }  // namespace stepwell::report

@@ -38,6 +38,10 @@ font-weight:600;vertical-align:middle;white-space:nowrap}
 .pairs{grid-template-columns:repeat(auto-fill,minmax(min(440px,100%),1fr))}
 .legend{display:flex;flex-wrap:wrap;gap:0 14px;color:var(--soft);font-size:12px}
 .legend i{color:var(--c);font-style:normal}
+.shares{display:flex;height:22px;margin-bottom:12px;border-radius:6px;overflow:hidden}
+.shares span{background:var(--c)}
+.stall{margin-bottom:8px}.stall summary{margin:0;font-size:14px}.stall h3{margin-top:10px}
+pre{margin:2px 0;font-size:12px;white-space:pre-wrap}
 .wide{overflow-x:auto}.wide svg{min-width:800px}
 svg{display:block;width:100%;height:auto}
 svg text{fill:var(--soft);font-size:11px}
@@ -57,6 +61,7 @@ th,td{padding:5px 14px 5px 0;text-align:left;vertical-align:top;overflow-wrap:br
 th{white-space:nowrap;color:var(--soft);font-size:12px;font-weight:600}
 td{border-top:1px solid var(--line);white-space:nowrap}
 td:last-child{width:100%;min-width:220px;white-space:normal}
+.pairs td:last-child{min-width:0}
 td i{color:var(--c);font-style:normal}
 )";
 

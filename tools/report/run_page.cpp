@@ -6,6 +6,7 @@
 
 #include "base/words.h"
 #include "tools/report/chart.h"
+#include "tools/report/costs.h"
 #include "tools/report/figures.h"
 #include "tools/report/pages.h"
 #include "tools/report/timeline.h"
@@ -37,17 +38,14 @@ Html run_tiles(const RunHistory& run) {
   if (status.best) {
     tiles += tile("Best", fmt::format("step {}", status.best->step), status.best->id);
   }
-  if (const auto& time = status.time) {
-    const auto lost = [&](std::string_view label, Duration part, const std::string& more) {
-      return tile(label, fmt::format("{:.1f}%", 100 * share_of(part, *time)),
-                  format_duration(part) + more);
-    };
-    tiles += tile("Time", format_duration(time->total),
+  if (const auto& costs = status.costs) {
+    tiles += tile("Time", format_duration(costs->total),
                   status.time_left ? format_duration(*status.time_left) + " left"
                                    : "in " + count_of(run.jobs.size(), "job"));
-    tiles += lost("Lost to saves", time->lost_to_saves, "");
-    tiles += lost("Lost to restarts", time->lost_to_restarts,
-                  " in " + count_of(time->restarts, "restart"));
+    tiles += tile("Useful", format_share(costs->useful_share),
+                  format_duration(costs->causes.front().time) + " of training");
+    tiles += tile("Rank-hours lost", format_rank_hours(costs->rank_hours_lost),
+                  "with " + count_of(costs->failures, "failure"));
   }
   return Html("<div class='tiles'>{}</div>\n", tiles);
 }
@@ -117,8 +115,9 @@ Html run_page(const RunHistory& run) {
   if (!run.status.last_error.empty()) {
     body += Html("<div class='card error'><b>Last error:</b> {}</div>\n", run.status.last_error);
   }
-  body += Html("<h2>Curves <small>by step</small></h2>{}<h2>Timeline</h2>{}<h2>Jobs</h2>{}",
-               run_charts(run), run_timeline(run), jobs_table(run.jobs));
+  body += Html("<h2>Curves <small>by step</small></h2>{}<h2>Timeline</h2>{}{}{}<h2>Jobs</h2>{}",
+               run_charts(run), run_timeline(run), costs_section(run.status),
+               stalls_section(run.stalls), jobs_table(run.jobs));
   body += Html("<details><summary>Saves</summary>{}</details>\n", saves_table(run.saves));
   if (!run.identity.empty()) {
     Html rows;

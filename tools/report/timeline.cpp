@@ -1,9 +1,11 @@
 #include "tools/report/timeline.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/words.h"
 #include "tools/report/axis.h"
+#include "tools/report/figures.h"
 
 namespace stepwell::report {
 namespace {
@@ -161,15 +163,37 @@ Html row_label(std::string_view text, double left, double middle) {
               left - 8, middle + 4, text, left, middle, kTimelineRight);
 }
 
-// Each job's way from its first step to its last, through its own checkpoints.
+std::int64_t end_of(const RunStatus::Stall& stall) {
+  return stall.since_unix_ms + (stall.length / std::chrono::milliseconds(1));
+}
+
+Html stall_bands(const RunHistory& run, const TimeScale& x, double top, double bottom) {
+  Html all;
+  for (const RunStatus::Stall& stall : run.stalls) {
+    const double from = x(stall.since_unix_ms);
+    all += Html(
+        "<rect class='band bad' x='{}' y='{}' width='{}' height='{}'><title>stalled for {}"
+        "</title></rect>",
+        from, top, std::max(x(end_of(stall)) - from, 1.0), bottom - top, report::describe(stall));
+  }
+  return all;
+}
+
+// Each job's way from its first step to its last, through its own checkpoints and stalls.
 Html progress_lines(const RunHistory& run, const std::vector<const PastSave*>& saves,
                     const TimeScale& x, const Axis& y) {
+  std::multimap<std::int64_t, std::int64_t> steps;  // by time
+  for (const PastSave* save : saves) steps.emplace(save->unix_ms, save->step);
+  for (const RunStatus::Stall& stall : run.stalls) {
+    steps.emplace(stall.since_unix_ms, stall.step);
+    steps.emplace(end_of(stall), stall.step);
+  }
   Html all;
   for (const PastJob& job : run.jobs) {
     Html points("{},{} ", x(job.began_unix_ms), y(static_cast<double>(job.first_step)));
-    for (const PastSave* save : saves) {
-      if (save->unix_ms < job.began_unix_ms || save->unix_ms > job.last_seen_unix_ms) continue;
-      points += Html("{},{} ", x(save->unix_ms), y(static_cast<double>(save->step)));
+    for (auto at = steps.lower_bound(job.began_unix_ms);
+         at != steps.end() && at->first <= job.last_seen_unix_ms; ++at) {
+      points += Html("{},{} ", x(at->first), y(static_cast<double>(at->second)));
     }
     const double end_x = x(job.last_seen_unix_ms);
     const double end_y = y(static_cast<double>(job.last_step));
@@ -183,7 +207,7 @@ Html timeline_card(double height, const Html& drawing) {
       "<div class='card wide'><div class='legend'>"
       "<span class='busy'><i>●</i> checkpoint</span><span class='s1'><i>●</i> best</span>"
       "<span class='busy'><i>○</i> retired</span><span class='idle'><i>○</i> passed over</span>"
-      "<span class='bad'><i>✕</i> failure</span></div>"
+      "<span class='bad'><i>✕</i> failure</span><span class='bad'><i>▒</i> stall</span></div>"
       "<svg viewBox='0 0 {} {}' role='img' aria-label='timeline'>{}</svg></div>\n",
       kTimelineWidth, height, drawing);
 }
@@ -247,6 +271,7 @@ Html run_timeline(const RunHistory& run) {
   const double end = writer_row(last_row) + 10;
 
   Html drawing = x.labels(kTop, end);
+  drawing += stall_bands(run, x, kTop, end);
   for (const Axis::Tick& tick : y.ticks(5))
     drawing += row_label("step " + tick.label, kLeft, tick.pixel);
   drawing += row_label("jobs", kLeft, jobs_row);
@@ -291,6 +316,7 @@ Html root_timeline(const std::vector<NamedRun>& runs) {
   for (const auto& [name, run] : runs) {
     drawing += row_label(clipped(name, 40), kLeft, middle);
     for (const PastJob& job : run.jobs) drawing += job_bar(job, x, middle, true);
+    drawing += stall_bands(run, x, middle - 7, middle + 7);
     for (const PastSave* save : saves_to_draw(run, x, 8)) {
       drawing += save_mark(run, *save, x(save->unix_ms), middle, 2.6);
     }

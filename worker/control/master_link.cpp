@@ -19,6 +19,15 @@ MasterOptions master_options(const RunOptions& options, const Env& env, int rank
           .time_limit = time_limit(options, env)};
 }
 
+RunStatus::Inspection inspection_of(const Diagnosis& diagnosis, const Roster& roster) {
+  RunStatus::Inspection found{diagnosis.summary, diagnosis.culprits,
+                              roster.hosts_of(diagnosis.culprits)};
+  for (const auto& [ranks, lines] : diagnosis.stacks) {
+    found.stacks.push_back({static_cast<int>(ranks.size()), ranks, lines});
+  }
+  return found;
+}
+
 }  // namespace
 
 // Background threads may outlive this object, so they use their own copy of the poster instead.
@@ -83,10 +92,12 @@ void MasterLink::own_run(std::shared_ptr<Store> store, const entry::Claim& claim
     });
   };
   // Made here, since starting threads can throw, and the control thread must not.
-  post([this, recorder = std::move(recorder),
+  auto requests = std::make_shared<StackRequests>(store, claim);
+  post([this, recorder = std::move(recorder), requests = std::move(requests),
         duties = std::make_shared<OwnerDuties>(std::move(store), context_.env, claim, replaced)] {
     owner_ = duties;
     recorder_ = recorder;
+    stack_requests_ = requests;
   });
 }
 
@@ -129,6 +140,7 @@ void MasterLink::tick() {
     master_.observe_link(static_cast<int>(rank), connection->quiet_for() < 2 * times_.interval,
                          connection->host_answers(), now());
   }
+  if (stack_requests_ && stack_requests_->take()) master_.inspect(now());
   master_.tick(now());
   perform_actions();
   update_heartbeat();
@@ -221,10 +233,31 @@ void MasterLink::update_heartbeat() {
     status.save_failures = saves->failures;
     status.save_error = std::move(saves->error);
     status.metrics = recorder_->newest();
+    JobLedger::Tick tick{status.step, status.saving_step.has_value()};
+    if (const std::optional<Stall> stall = master_.stall()) tick.stall = stall_record(*stall);
+    tick.slowness =
+        pace_->slow_ranks().review(master_.members().roster(), tick.stall.has_value(), now());
+    status.stall = recorder_->observe(std::move(tick), status.save_error);
     pace_->describe(master_.members(), now(), status);
-    recorder_->observe(status.step, status.save_error);
   }
+  stack_requests_->describe(now(), status);
   owner_->set_status(std::move(status));
+}
+
+RunStatus::Stall MasterLink::stall_record(const Stall& stall) const {
+  return {context_.env.clock->unix_ms() - (stall.length / std::chrono::milliseconds(1)),
+          stall.length, stall.step, inspection_of(stall.diagnosis, master_.members().roster())};
+}
+
+void MasterLink::record_blame(const Problem& problem) {
+  update_heartbeat();
+  const std::vector<int>& culprits = problem.culprits;
+  std::optional<RunStatus::Stall> silence;
+  if (!culprits.empty() && !master_.healthy(culprits.front())) {
+    silence = stall_record(
+        {master_.members().progress(0).step, times_.patience, {problem.message, culprits}});
+  }
+  recorder_->blame(master_.members().roster().hosts_of(culprits), std::move(silence));
 }
 
 void MasterLink::broadcast(const ToRank& message) {
@@ -275,6 +308,16 @@ void MasterLink::perform(action::Settled& settled) {
   owner_->collect_soon();
 }
 
+void MasterLink::perform(action::Inspected& inspected) {
+  Diagnosis& found = inspected.diagnosis;
+  // Moving ranks answer at different moments, which can look like a deadlock.
+  if (!master_.stall()) {
+    found.summary = found.culprits.empty() ? "the job is not stalled"
+                                           : "the job is not stalled; just now, " + found.summary;
+  }
+  stack_requests_->answer(inspection_of(found, master_.members().roster()), now());
+}
+
 void MasterLink::perform(action::Fail& fail) {
   context_.env.log.write(LogLevel::kError, fail.problem.message);
   events_.failed(fail.problem, master_.members().roster().hosts_of(fail.problem.culprits));
@@ -294,6 +337,7 @@ void MasterLink::perform(action::Close& close) {
       if (--closing_writes_ == 0) release_ranks();
     });
   };
+  record_blame(close.problem);
   recorder_->close(RunHistory::Job::End::kFailed, step, close.problem.message, written);
   owner_->finish({.step = step, .message = close.problem.message},
                  [written](const std::optional<Error>& /*already failing*/) { written(); });

@@ -10,6 +10,7 @@
 #include "worker/control/relay.h"
 #include "worker/curves/pace_meter.h"
 #include "worker/curves/recorder.h"
+#include "worker/curves/stack_requests.h"
 #include "worker/launcher.h"
 #include "worker/revocable.h"
 
@@ -61,6 +62,8 @@ class MasterLink {
   void admit(const std::shared_ptr<Connection>& connection, const Greeting& greeting);
   void receive(int rank, ToMaster message);
   void update_heartbeat();
+  void record_blame(const Problem& problem);
+  [[nodiscard]] RunStatus::Stall stall_record(const Stall& stall) const;
   void broadcast(const ToRank& message);
   void release_ranks();
 
@@ -73,7 +76,7 @@ class MasterLink {
   void perform(action::Settled& settled);
   void perform(action::Fail& fail);
   void perform(action::Close& close);
-  void perform(action::Inspected& /*inspected*/) {}
+  void perform(action::Inspected& inspected);
 
   Context context_;
   LaunchEvents events_{context_.options};
@@ -89,6 +92,7 @@ class MasterLink {
   std::shared_ptr<OwnerDuties> owner_;
   std::shared_ptr<Recorder> recorder_;
   std::optional<PaceMeter> pace_;
+  std::shared_ptr<StackRequests> stack_requests_;
   int closing_writes_ = 0;
   std::unique_ptr<Listener> listener_;
 };

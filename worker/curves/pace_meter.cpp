@@ -11,9 +11,11 @@ constexpr Duration kPaceWindow = std::chrono::seconds(2);
 
 PaceMeter::PaceMeter(int ranks, std::int64_t first_step, Instant now)
     : first_{now, first_step, {}},
-      windows_(static_cast<std::size_t>(ranks), Window{first_, first_, first_}) {}
+      windows_(static_cast<std::size_t>(ranks), Window{first_, first_, first_}),
+      slow_ranks_(ranks, first_step, now) {}
 
 void PaceMeter::observe(int rank, const to_master::Beat& beat, Instant now) {
+  slow_ranks_.observe(rank, beat, now);
   Window& window = windows_[static_cast<std::size_t>(rank)];
   if (beat.progress.step <= window.last.step) return;
   window.last = {now, beat.progress.step, beat.pace};
@@ -41,12 +43,10 @@ void PaceMeter::describe(const Membership& members, Instant now, Heartbeat& hear
     const Progress& progress = members.progress(rank);
     const bool in_own_code = progress.activity == Progress::Activity::kWorking;
     ranks.push_back({rank, members.roster().host(rank), last.step, step_time(start, last),
-                     work_time, in_own_code ? "" : progress.what});
+                     work_time, in_own_code ? "" : progress.what, slow_ranks_.waiting(rank)});
   }
   if (ranks.size() <= kMaxRanksInHeartbeat) return;
-  std::ranges::stable_sort(ranks, std::greater(), [](const RunStatus::Rank& rank) {
-    return rank.work_time ? rank.work_time : rank.step_time;
-  });
+  sort_slowest_first(ranks);
   ranks.resize(kMaxRanksInHeartbeat);
   std::ranges::sort(ranks, {}, &RunStatus::Rank::rank);
 }

@@ -2,6 +2,7 @@
 
 #include "coordinator/membership.h"
 #include "storage/run/ownership/heartbeat.h"
+#include "worker/curves/slow_ranks.h"
 
 namespace stepwell {
 
@@ -11,6 +12,8 @@ class PaceMeter {
   PaceMeter(int ranks, std::int64_t first_step, Instant now);
 
   void observe(int rank, const to_master::Beat& beat, Instant now);
+
+  [[nodiscard]] SlowRanks& slow_ranks() { return slow_ranks_; }
 
   // Fills in the ranks and the mean step time.
   void describe(const Membership& members, Instant now, Heartbeat& heartbeat) const;
@@ -31,6 +34,7 @@ class PaceMeter {
 
   Sample first_;
   std::vector<Window> windows_;  // by rank
+  SlowRanks slow_ranks_;
 };
 
 }  // namespace stepwell

@@ -1,6 +1,9 @@
 #include "worker/curves/recorder.h"
 
+#include <unistd.h>
+
 #include <condition_variable>
+#include <ctime>
 #include <mutex>
 
 #include "base/error.h"
@@ -20,6 +23,13 @@ constexpr std::size_t kMaxNewest = 100;
 
 Duration write_interval(const Store& store) { return store.is_local() ? 1s : 10s; }
 
+Duration age_of(const entry::Process& self) {
+  timespec now{};
+  clock_gettime(CLOCK_BOOTTIME, &now);
+  const Duration started = self.start_ticks * (Duration(1s) / sysconf(_SC_CLK_TCK));
+  return std::max(std::chrono::seconds(now.tv_sec) + Duration(now.tv_nsec) - started, Duration(0));
+}
+
 // The last step whose scores still hold, if the job has not simply gone on from the newest save.
 std::optional<std::int64_t> last_good_score(const RunState& run, const CheckpointId& resumed,
                                             bool was_copy) {
@@ -37,16 +47,17 @@ std::optional<std::int64_t> last_good_score(const RunState& run, const Checkpoin
 
 class Recorder::Shared {
  public:
-  Shared(std::shared_ptr<Store> run_store, Env run_env, Past run_past, const RunState& run)
+  Shared(std::shared_ptr<Store> run_store, Env run_env, Past run_past, const RunState& run,
+         Duration rank_timeout)
       : store(std::move(run_store)),
         env(std::move(run_env)),
         past(std::move(run_past)),
         // The log of a copy is shorter than the one that numbered its jobs.
         name{std::max(run.sequence, past.jobs.empty() ? 0 : past.jobs.back().number + 1),
              run.claim->owner},
-        saved_unix_ms_(run.latest() != nullptr ? run.latest()->unix_ms : 0),
-        began_(env.clock->now()),
-        record_due_(began_ + write_interval(*store)) {}
+        ledger(run.claim->ranks, rank_timeout, began),
+        latest_(LatestSave::of(run)),
+        record_due_(began + write_interval(*store)) {}
 
   // True if the writer should be woken. `mutex` is held.
   bool add(std::int64_t step, Metrics values) {
@@ -97,11 +108,12 @@ class Recorder::Shared {
     if (!at_once && now < record_due_) return;
     record_due_ = now + (write_interval(*store) / 2);
     attempt("write the job's record", record_failing_, [&] {
-      if (!inherited_) {
-        const std::optional<JobRecord> earlier = read_last_job_record(*store, past.jobs);
-        inherited_ = earlier ? inherit(*earlier, saved_unix_ms_, began_unix_ms) : JobRecord{};
-      }
-      if (const auto current = record_at(now)) write_job_record(*store, name, *current);
+      if (!knows_earlier_) earlier_ = read_last_job_record(*store, past.jobs);
+      knows_earlier_ = true;
+      std::optional<JobRecord> current = own_record();
+      if (!current) return;
+      if (earlier_) inherit(*current, *earlier_, latest_);
+      write_job_record(*store, name, *current);
     });
   }
 
@@ -120,11 +132,14 @@ class Recorder::Shared {
   const Past past;
   const JobName name;
   const std::int64_t began_unix_ms = env.clock->unix_ms();
+  const Instant began = env.clock->now();
 
   mutable std::mutex mutex;  // for all down to `stopped`
   std::condition_variable flushed;
   JobRecord record;  // this job's own part
-  std::optional<Instant> training_since;
+  JobLedger ledger;
+  Instant paused_at;
+  std::optional<Instant> ended_at;
   Metrics logged;
   Metrics saved;
   std::size_t waiting_points = 0;
@@ -135,20 +150,17 @@ class Recorder::Shared {
   bool stopped = false;
 
  private:
-  std::optional<JobRecord> record_at(Instant now) const {
+  std::optional<JobRecord> own_record() const {
     const std::lock_guard lock(mutex);
     if (stopped) return std::nullopt;
-    JobRecord all = record;
-    all.job.began_unix_ms = began_unix_ms;
-    all.job.last_seen_unix_ms = env.clock->unix_ms();
-    all.metrics = newest();
-    if (all.metrics.empty()) all.metrics = inherited_->metrics;
-    if (all.last_error.empty()) all.last_error = inherited_->last_error;
-    all.time = inherited_->time;
-    all.time.total += now - began_;
-    all.time.lost_to_saves += record.time.lost_to_saves;
-    if (all.time.restarts > 0) all.time.lost_to_restarts += training_since.value_or(now) - began_;
-    return all;
+    const Instant now = ended_at.value_or(env.clock->now());
+    JobRecord own = record;
+    own.job.began_unix_ms = began_unix_ms;
+    if (!ended_at) own.job.last_seen_unix_ms = env.clock->unix_ms();
+    own.metrics = newest();
+    own.time.total = now - began;
+    ledger.describe(now, own);
+    return own;
   }
 
   template <typename Work>
@@ -163,8 +175,7 @@ class Recorder::Shared {
     }
   }
 
-  const std::int64_t saved_unix_ms_;
-  const Instant began_;
+  const LatestSave latest_;
 
   // Under `mutex`.
   std::vector<CurveRow> rows_;
@@ -172,7 +183,8 @@ class Recorder::Shared {
 
   // The writing thread's own.
   std::vector<CurveRow> in_hand_;
-  std::optional<JobRecord> inherited_;
+  std::optional<JobRecord> earlier_;
+  bool knows_earlier_ = false;
   Instant record_due_;
   bool curves_failing_ = false;
   bool record_failing_ = false;
@@ -192,16 +204,23 @@ Recorder::Past Recorder::Past::of(Store& store, const Env& env, const RunState& 
 }
 
 Recorder::Recorder(std::shared_ptr<Store> store, Env env, Past past, const RunState& run,
-                   std::int64_t steps)
-    : shared_(std::make_shared<Shared>(std::move(store), std::move(env), std::move(past), run)) {
+                   std::int64_t steps, Duration rank_timeout)
+    : shared_(std::make_shared<Shared>(std::move(store), std::move(env), std::move(past), run,
+                                       rank_timeout)) {
   shared_->record = {.job = {.process = run.claim->process.str(),
                              .ranks = run.claim->ranks,
                              .end = RunHistory::Job::End::kRunning},
-                     .steps = steps};
+                     .steps = steps,
+                     .loading = age_of(run.claim->process)};
   thread_.when_idle(write_interval(*shared_->store), [shared = shared_] {
     shared->write_curves(false);
     shared->write_record(false);
   });
+}
+
+void Recorder::begin_restoring() {
+  const std::lock_guard lock(shared_->mutex);
+  shared_->ledger.begin_restoring(shared_->env.clock->now());
 }
 
 void Recorder::begin_training(const RunState& run, const std::optional<CheckpointId>& resumed) {
@@ -210,7 +229,7 @@ void Recorder::begin_training(const RunState& run, const std::optional<Checkpoin
     const std::lock_guard lock(s.mutex);
     s.record.job.first_step = s.record.job.last_step = resumed ? resumed->step : 0;
     s.record.training_unix_ms = s.env.clock->unix_ms();
-    s.training_since = s.env.clock->now();
+    s.ledger.begin_training(s.record.job.first_step, s.env.clock->now());
     s.curves.emplace(s.store, s.env, s.name.number, s.name.owner, resumed);
   }
   const auto last_good = resumed ? last_good_score(run, *resumed, s.past.is_copy) : std::nullopt;
@@ -242,6 +261,7 @@ void Recorder::log(std::int64_t step, Metrics values) {
 
 void Recorder::log_saved(std::int64_t step, const Metrics& values) {
   const std::lock_guard lock(shared_->mutex);
+  shared_->ledger.save_begun(step);
   shared_->saved = values;
   std::erase_if(shared_->saved, [&](const auto& value) {
     return value.first.empty() || shared_->logged.contains(value.first);
@@ -249,17 +269,33 @@ void Recorder::log_saved(std::int64_t step, const Metrics& values) {
   shared_->add(step, shared_->saved);
 }
 
-void Recorder::count_save_pause(Duration pause) {
+void Recorder::begin_save_pause() {
   const std::lock_guard lock(shared_->mutex);
-  shared_->record.time.lost_to_saves += pause;
+  shared_->paused_at = shared_->env.clock->now();
+  shared_->ledger.begin_pause(shared_->paused_at);
 }
 
-void Recorder::observe(std::int64_t step, const std::string& save_error) {
+void Recorder::end_save_pause() {
   const std::lock_guard lock(shared_->mutex);
+  const Instant now = shared_->env.clock->now();
+  shared_->record.time.lost_to_saves += now - shared_->paused_at;
+  if (!shared_->ended_at) shared_->ledger.end_pause(now);
+}
+
+std::optional<RunStatus::Stall> Recorder::observe(JobLedger::Tick tick,
+                                                  const std::string& save_error) {
+  const std::lock_guard lock(shared_->mutex);
+  if (shared_->ended_at) return std::nullopt;
   JobRecord& record = shared_->record;
-  if (record.job.end != RunHistory::Job::End::kRunning) return;
-  record.job.last_step = std::max(record.job.last_step, step);
+  record.job.last_step = std::max(record.job.last_step, tick.step);
   if (!save_error.empty()) record.last_error = "a save failed: " + save_error;
+  shared_->ledger.observe(std::move(tick), shared_->env.clock->now());
+  return shared_->ledger.stall();
+}
+
+void Recorder::blame(std::vector<std::string> hosts, std::optional<RunStatus::Stall> silence) {
+  const std::lock_guard lock(shared_->mutex);
+  shared_->ledger.fail(std::move(hosts), std::move(silence), shared_->env.clock->now());
 }
 
 Metrics Recorder::newest() const {
@@ -297,6 +333,8 @@ void Recorder::close(RunHistory::Job::End end, std::int64_t step, std::string er
   {
     const std::lock_guard lock(shared_->mutex);
     JobRecord& record = shared_->record;
+    shared_->ended_at = shared_->env.clock->now();
+    record.job.last_seen_unix_ms = shared_->env.clock->unix_ms();
     record.job.end = end;
     record.job.last_step = std::max(record.job.last_step, step);
     if (!error.empty()) record.last_error = error;

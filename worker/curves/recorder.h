@@ -6,6 +6,7 @@
 #include "base/checkpoint_id.h"
 #include "storage/run/curves/job_record.h"
 #include "storage/run/log/run_state.h"
+#include "worker/curves/job_ledger.h"
 #include "worker/task_thread.h"
 
 namespace stepwell {
@@ -25,17 +26,25 @@ class Recorder {
 
   // `run` ends with this job's claim.
   Recorder(std::shared_ptr<Store> store, Env env, Past past, const RunState& run,
-           std::int64_t steps);
+           std::int64_t steps, Duration rank_timeout);
 
+  void begin_restoring();
   void begin_training(const RunState& run, const std::optional<CheckpointId>& resumed);
 
   void log(std::int64_t step, Metrics values);
 
-  // Takes those of a checkpoint's metrics that the job does not log itself.
+  // A save begins. Takes those of its metrics that the job does not log itself.
   void log_saved(std::int64_t step, const Metrics& values);
 
-  void count_save_pause(Duration pause);
-  void observe(std::int64_t step, const std::string& save_error);
+  // Around the time that the training thread gives to saving.
+  void begin_save_pause();
+  void end_save_pause();
+
+  // Returns the stall as it is recorded, if there is one.
+  std::optional<RunStatus::Stall> observe(JobLedger::Tick tick, const std::string& save_error);
+
+  // As JobLedger::fail; before `close`.
+  void blame(std::vector<std::string> hosts, std::optional<RunStatus::Stall> silence);
 
   // The newest value of each curve, or of the first hundred.
   [[nodiscard]] Metrics newest() const;

@@ -92,8 +92,8 @@ class Opening {
           "use a volume or a bucket",
           store->url(""));
     }
-    opened_.destination.recorder =
-        std::make_shared<Recorder>(store, env_, std::move(past), log_->state(), options_.steps);
+    opened_.destination.recorder = std::make_shared<Recorder>(
+        store, env_, std::move(past), log_->state(), options_.steps, options_.timeouts.rank);
     link_.master().own_run(store, claim, opened_.destination.recorder);
     link_.master().offer_store(kOwnRun, store);
     starting_point_->plan(log_->state());
@@ -148,6 +148,7 @@ class Opening {
     while (const auto next = typed_round(link_, "restoring", damage, [&](const auto& reports) {
              return next_candidate(tried.has_value(), reports);
            })) {
+      if (link_.rank() == 0) opened_.destination.recorder->begin_restoring();
       tried = next;
       damage = load(*next);
     }

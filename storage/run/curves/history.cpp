@@ -198,9 +198,15 @@ RunHistory read_history(const std::string& location) {
 
   Chronicle chronicle;
   for (const LogRecord& record : read_whole_log(store, env, state.sequence)) chronicle.take(record);
+  std::map<std::int64_t, RunStatus::Stall> stalls;  // by their start, as records repeat them
   for (const JobName& name : list_jobs(store)) {
-    if (const auto record = read_job_record(store, name)) chronicle.take(name, record->job);
+    std::optional<JobRecord> record = read_job_record(store, name);
+    if (!record) continue;
+    chronicle.take(name, record->job);
+    for (RunStatus::Stall& stall : record->stalls) stalls[stall.since_unix_ms] = std::move(stall);
   }
+  if (const auto& stall = history.status.stall) stalls[stall->since_unix_ms] = *stall;
+  for (auto& [since, stall] : stalls) history.stalls.push_back(std::move(stall));
   chronicle.finish(history);
   if (has_live_owner(history.status.state) && !state.is_copy() && !history.jobs.empty()) {
     history.jobs.back().end = End::kRunning;

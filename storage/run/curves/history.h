@@ -48,8 +48,9 @@ struct RunHistory {
   std::string location;  // an absolute path or a URL
   RunStatus status;
   Settings identity;
-  std::vector<Job> jobs;    // oldest first
-  std::vector<Save> saves;  // oldest first
+  std::vector<Job> jobs;                 // oldest first
+  std::vector<Save> saves;               // oldest first
+  std::vector<RunStatus::Stall> stalls;  // the last few of each job, oldest first
   std::vector<Curve> curves;
 };
 

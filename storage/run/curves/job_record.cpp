@@ -2,39 +2,117 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <ranges>
 
 #include "base/error.h"
 #include "base/text.h"
-#include "storage/run/log/fields.h"
+#include "storage/run/curves/stall_json.h"
 
 namespace stepwell {
 namespace {
 
 using JobEnd = RunHistory::Job::End;
+using Cause = Ledger::Cause;
 
 // In the order of JobEnd.
 constexpr std::array<std::string_view, 4> kEndNames{"", "completed", "stopped", "failed"};
 constexpr std::size_t kMaxErrorBytes = 4 * kKiB;
+constexpr std::size_t kMaxSlowHosts = 64;
+// Each is a request, whenever such a run's status is asked for.
+constexpr std::size_t kMaxRecordsWithoutLedger = 64;
 
 JobRecord decode_job(const Fields& in) {
   const auto end = std::ranges::find(kEndNames, in.text("outcome")) - kEndNames.begin();
   if (end == std::ssize(kEndNames)) Fields::refuse("outcome");
-  return {.job = {.process = in.name("process"),
-                  .ranks = in.small_integer("ranks"),
-                  .began_unix_ms = in.integer("began_ms"),
-                  .last_seen_unix_ms = in.integer("time_ms"),
-                  .first_step = in.integer("first_step"),
-                  .last_step = in.integer("step"),
-                  .end = static_cast<JobEnd>(end),
-                  .error = in.text("error")},
-          .steps = in.integer("steps"),
-          .training_unix_ms =
-              in.has("training_ms") ? std::optional(in.integer("training_ms")) : std::nullopt,
-          .metrics = in.metrics("metrics"),
-          .time = {in.milliseconds("total_ms"), in.milliseconds("saves_ms"),
-                   in.milliseconds("restarts_ms"), in.integer("restarts")},
-          .last_error = in.text("last_error")};
+  JobRecord record{.job = {.process = in.name("process"),
+                           .ranks = in.small_integer("ranks"),
+                           .began_unix_ms = in.integer("began_ms"),
+                           .last_seen_unix_ms = in.integer("time_ms"),
+                           .first_step = in.integer("first_step"),
+                           .last_step = in.integer("step"),
+                           .end = static_cast<JobEnd>(end),
+                           .error = in.text("error")},
+                   .steps = in.integer("steps"),
+                   .training_unix_ms = in.has("training_ms")
+                                           ? std::optional(in.integer("training_ms"))
+                                           : std::nullopt,
+                   .metrics = in.metrics("metrics"),
+                   .blamed = in.texts("blamed"),
+                   .time = {in.milliseconds("total_ms"), in.milliseconds("saves_ms"),
+                            in.milliseconds("restarts_ms"), in.integer("restarts")},
+                   .last_error = in.text("last_error"),
+                   .has_own_ledger = in.has("ledger")};
+  if (record.has_own_ledger) record.ledger = decode_ledger(in.object("ledger"));
+  for (const Json& item : in.array("stalls")) record.stalls.push_back(decode_stall(Fields(item)));
+  for (const Json& item : in.array("slow")) {
+    const Fields slow(item);
+    record.slow.push_back({slow.text("host"), decode_ranks(slow.array("ranks")),
+                           slow.flag("whole_host"),
+                           static_cast<double>(slow.integer("percent")) / 100});
+  }
+  return record;
+}
+
+bool ended_cleanly(const JobRecord& record) {
+  return record.job.end == JobEnd::kCompleted || record.job.end == JobEnd::kStopped;
+}
+
+// A killed job may have saved after its last record.
+std::int64_t last_sign_of(const JobRecord& ended, const LatestSave& latest) {
+  const bool saved_later = ended.job.end == JobEnd::kRunning && latest.step > ended.job.last_step;
+  return std::max(ended.job.last_seen_unix_ms, saved_later ? latest.unix_ms : 0);
+}
+
+// Puts the earlier jobs and the wait since in front of `record`'s own ledger.
+void inherit_ledger(JobRecord& record, const JobRecord& earlier, const LatestSave& latest) {
+  const Ledger own = std::move(record.ledger);
+  Ledger& all = record.ledger;
+  all =
+      ledger_after(earlier, latest, record.training_unix_ms ? record.job.first_step : latest.step);
+  const Duration gap = time_between(last_sign_of(earlier, latest), record.job.began_unix_ms);
+  // A process that is older than the gap, such as a notebook's, was not started for this job.
+  const Duration loading = record.loading < gap ? record.loading : Duration::zero();
+  // Nobody holds ranks for a job that has stopped.
+  const Spent wait = Spent::by(ended_cleanly(earlier) ? 0 : earlier.job.ranks, gap - loading);
+  Spent restart = Spent::by(record.job.ranks, loading);
+  all[Cause::kBetweenJobs] += wait;
+  all[Cause::kStartUp] += restart;
+  restart += wait;
+  restart += own[Cause::kStartUp];
+  restart += own[Cause::kRestoring];
+  if (!ended_cleanly(earlier)) all.charge(earlier.blamed, restart);
+  all.append(own);
+}
+
+// From the totals that every release keeps. They tell nothing of restoring, stalls or slow ranks.
+void estimate_ledger(JobRecord& record, const JobRecord* earlier) {
+  const RunHistory::Job& job = record.job;
+  const RunStatus::Time before = earlier != nullptr ? earlier->time : RunStatus::Time{};
+  Duration left = record.time.total - before.total;
+  if (earlier != nullptr && !ended_cleanly(*earlier)) {
+    left -= time_between(earlier->job.last_seen_unix_ms, job.began_unix_ms);
+  }
+  const auto count = [&](Cause cause, Duration time) {
+    time = std::max(std::min(time, left), Duration::zero());
+    record.ledger[cause] += Spent::by(job.ranks, time);
+    left -= time;
+  };
+  const Duration start_up =
+      time_between(job.began_unix_ms, record.training_unix_ms.value_or(job.last_seen_unix_ms));
+  const Duration since_save =
+      std::max(record.time.lost_to_restarts - before.lost_to_restarts - start_up, Duration::zero());
+  count(Cause::kStartUp, start_up);
+  count(Cause::kSavePauses, record.time.lost_to_saves - before.lost_to_saves);
+  if (earlier == nullptr) count(Cause::kStepsRedone, since_save);
+  const bool trained = record.training_unix_ms.has_value();
+  if (trained && earlier != nullptr) record.ledger.mark(job.first_step);
+  count(Cause::kTraining, left);
+  if (trained) record.ledger.mark(job.last_step);
+  if (earlier == nullptr) return;
+  inherit_ledger(record, *earlier,
+                 {trained ? job.first_step : earlier->job.last_step,
+                  job.began_unix_ms - (since_save / std::chrono::milliseconds(1))});
 }
 
 }  // namespace
@@ -75,7 +153,22 @@ void write_job_record(Store& store, const JobName& name, const JobRecord& record
   out["restarts_ms"] = to_milliseconds(record.time.lost_to_restarts);
   out["restarts"] = record.time.restarts;
   out["last_error"] = record.last_error.substr(0, kMaxErrorBytes);
-  store.put(name.key(), dump_json(out) + '\n');
+  out["ledger"] = encode_ledger(record.ledger);
+  out["blamed"] = encode_texts(record.blamed);
+  for (const RunStatus::Slow& slow : record.slow) {
+    if (out["slow"].size() == kMaxSlowHosts) break;
+    out["slow"].push_back({{"host", slow.host},
+                           {"ranks", encode_ranks(slow.ranks)},
+                           {"whole_host", slow.whole_host},
+                           {"percent", std::llround(slow.factor * 100)}});
+  }
+  Json& stalls = out["stalls"] = Json::array();
+  for (const RunStatus::Stall& stall : record.stalls) stalls.push_back(encode_stall(stall));
+  std::string text = dump_json(out);
+  for (; text.size() >= kMaxJobRecordBytes && !stalls.empty(); text = dump_json(out)) {
+    stalls.erase(stalls.begin());
+  }
+  store.put(name.key(), text + '\n');
 }
 
 std::optional<JobRecord> read_job_record(Store& store, const JobName& name) {
@@ -90,10 +183,26 @@ std::optional<JobRecord> read_job_record(Store& store, const JobName& name) {
 }
 
 std::optional<JobRecord> read_last_job_record(Store& store, const std::vector<JobName>& jobs) {
+  std::vector<JobRecord> records;  // the newest first
   for (const JobName& job : std::views::reverse(jobs)) {
-    if (std::optional<JobRecord> record = read_job_record(store, job)) return record;
+    std::optional<JobRecord> record = read_job_record(store, job);
+    if (!record) continue;
+    records.push_back(std::move(*record));
+    if (records.back().has_own_ledger || records.size() == kMaxRecordsWithoutLedger) break;
   }
-  return std::nullopt;
+  if (records.empty()) return std::nullopt;
+  const JobRecord* earlier = nullptr;
+  for (JobRecord& record : std::views::reverse(records)) {
+    if (!record.has_own_ledger) estimate_ledger(record, earlier);
+    if (record.stalls.empty() && earlier != nullptr) record.stalls = earlier->stalls;
+    earlier = &record;
+  }
+  return std::move(records.front());
+}
+
+LatestSave LatestSave::of(const RunState& run) {
+  const CheckpointRecord* latest = run.latest();
+  return latest != nullptr ? LatestSave{latest->published.id.step, latest->unix_ms} : LatestSave{};
 }
 
 Duration time_between(std::int64_t earlier_unix_ms, std::int64_t later_unix_ms) {
@@ -103,23 +212,58 @@ Duration time_between(std::int64_t earlier_unix_ms, std::int64_t later_unix_ms) 
       static_cast<std::int64_t>(std::clamp(gap, 0.0, static_cast<double>(kLongestGap.count()))));
 }
 
-JobRecord inherit(const JobRecord& earlier, std::int64_t saved_unix_ms,
-                  std::int64_t began_unix_ms) {
-  const RunHistory::Job& job = earlier.job;
-  JobRecord next{
-      .metrics = earlier.metrics, .time = earlier.time, .last_error = earlier.last_error};
-  ++next.time.restarts;
-  if (job.end == JobEnd::kCompleted || job.end == JobEnd::kStopped) return next;
-
-  const std::int64_t lost_since =
-      std::max(saved_unix_ms, earlier.training_unix_ms.value_or(job.last_seen_unix_ms));
-  next.time.total += time_between(job.last_seen_unix_ms, began_unix_ms);
-  next.time.lost_to_restarts += time_between(lost_since, began_unix_ms);
-  if (job.end == JobEnd::kRunning) {
-    next.last_error = fmt::format("{} was killed, cut off or replaced; it was last seen at {}",
-                                  job.process, format_time(job.last_seen_unix_ms));
+Ledger ledger_after(const JobRecord& ended, const LatestSave& latest, std::int64_t resumed_step) {
+  const RunHistory::Job& job = ended.job;
+  Ledger ledger = ended.ledger;
+  if (ended_cleanly(ended)) {
+    if (resumed_step < job.last_step) ledger.go_back_to(resumed_step);
+    return ledger;
   }
-  return next;
+  ledger[Cause::kTraining] +=
+      Spent::by(job.ranks, time_between(job.last_seen_unix_ms, last_sign_of(ended, latest)));
+  ledger.mark(latest.step);
+  Spent lost;
+  if (!ended.has_own_ledger && latest.step > job.first_step && latest.step <= job.last_step) {
+    // It has no mark for its last save, but the time of that is known.
+    const Duration unsaved = time_between(latest.unix_ms, job.last_seen_unix_ms);
+    lost = ledger.reclassify(Cause::kStepsRedone, unsaved, unsaved);
+    std::erase_if(ledger.marks, [&](const Ledger::Mark& it) { return it.step >= latest.step; });
+    ledger.mark(latest.step);
+  }
+  lost += ledger.go_back_to(resumed_step);
+  ledger.charge(ended.blamed, lost);
+  for (const std::string& host : ended.blamed) ++ledger.hosts[host].failures;
+  if (ended.training_unix_ms) ++ledger.failures;
+  return ledger;
+}
+
+void inherit(JobRecord& record, const JobRecord& earlier, const LatestSave& latest) {
+  const RunHistory::Job& job = earlier.job;
+  const std::int64_t began_unix_ms = record.job.began_unix_ms;
+  RunStatus::Time& time = record.time;
+  time.total += earlier.time.total;
+  time.lost_to_saves += earlier.time.lost_to_saves;
+  time.lost_to_restarts = earlier.time.lost_to_restarts + record.ledger[Cause::kStartUp].time +
+                          record.ledger[Cause::kRestoring].time;
+  time.restarts = earlier.time.restarts + 1;
+  if (!ended_cleanly(earlier)) {
+    const std::int64_t lost_since =
+        std::max(latest.unix_ms, earlier.training_unix_ms.value_or(job.last_seen_unix_ms));
+    time.total += time_between(job.last_seen_unix_ms, began_unix_ms);
+    time.lost_to_restarts += time_between(lost_since, began_unix_ms);
+  }
+  inherit_ledger(record, earlier, latest);
+
+  if (record.metrics.empty()) record.metrics = earlier.metrics;
+  if (!earlier.stalls.empty() && record.stalls.size() < kMaxStallsInRecord) {
+    record.stalls.insert(record.stalls.begin(), earlier.stalls.back());
+  }
+  if (!record.last_error.empty()) return;
+  record.last_error =
+      job.end != JobEnd::kRunning
+          ? earlier.last_error
+          : fmt::format("{} was killed, cut off or replaced; it was last seen at {}", job.process,
+                        format_time(job.last_seen_unix_ms));
 }
 
 }  // namespace stepwell

@@ -1,9 +1,10 @@
 #include "storage/run/ownership/heartbeat.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/error.h"
-#include "storage/run/log/fields.h"
+#include "storage/run/curves/stall_json.h"
 #include "storage/run/log/log_files.h"
 
 namespace stepwell {
@@ -39,7 +40,14 @@ Heartbeat decode(const Fields& in) {
     beat.ranks.push_back({rank.small_integer("rank"), rank.text("host"), rank.integer("step"),
                           nanoseconds_in(rank, "step_ns"), nanoseconds_in(rank, "work_ns"),
                           rank.text("activity")});
+    if (rank.has("waiting_percent")) {
+      beat.ranks.back().waiting =
+          static_cast<double>(rank.integer("waiting_percent", 0, 100)) / 100;
+    }
   }
+  if (in.has("stall")) beat.stall = decode_stall(in.object("stall"));
+  if (in.has("inspections")) beat.inspections = in.integer("inspections");
+  if (in.has("inspection")) beat.inspection = decode_inspection(in.object("inspection"));
   return beat;
 }
 
@@ -56,12 +64,21 @@ Json encode_rank(const RunStatus::Rank& rank) {
   if (rank.step_time) out["step_ns"] = readable(rank.step_time->count());
   if (rank.work_time) out["work_ns"] = readable(rank.work_time->count());
   out["activity"] = rank.activity.substr(0, kMaxRankTextBytes);
+  if (rank.waiting) out["waiting_percent"] = std::lround(*rank.waiting * 100);
   return out;
 }
 
 }  // namespace
 
 std::string heartbeat_key(const std::string& owner) { return "live/owner-" + owner + ".json"; }
+
+std::string stack_request_key(const std::string& owner) { return "live/stacks-" + owner + ".json"; }
+
+void sort_slowest_first(std::vector<RunStatus::Rank>& ranks) {
+  std::ranges::stable_sort(ranks, std::greater(), [](const RunStatus::Rank& rank) {
+    return std::tuple(rank.work_time, -rank.waiting.value_or(1), rank.step_time);
+  });
+}
 
 Duration beat_interval(const Store& store, Duration timeout) {
   using namespace std::chrono_literals;
@@ -87,6 +104,9 @@ void write_heartbeat(Store& store, const std::string& owner, const Heartbeat& he
   out["metrics"] = metrics_to_json(heartbeat.metrics);
   if (heartbeat.step_time) out["step_ns"] = readable(heartbeat.step_time->count());
   for (const RunStatus::Rank& rank : heartbeat.ranks) out["ranks"].push_back(encode_rank(rank));
+  if (heartbeat.stall) out["stall"] = encode_stall(*heartbeat.stall);
+  out["inspections"] = heartbeat.inspections.value_or(0);
+  if (heartbeat.inspection) out["inspection"] = encode_inspection(*heartbeat.inspection);
   store.put(heartbeat_key(owner), dump_json(out) + '\n');
 }
 

@@ -29,9 +29,19 @@ struct Heartbeat {
   Metrics metrics;
   std::optional<Duration> step_time;  // the mean since this job's first step
   std::vector<RunStatus::Rank> ranks;
+  std::optional<RunStatus::Stall> stall;
+  // How many requests for stacks it has answered; nothing from a release that takes none.
+  std::optional<std::int64_t> inspections;
+  std::optional<RunStatus::Inspection> inspection;  // the last answer, for a while
 };
 
 [[nodiscard]] std::string heartbeat_key(const std::string& owner);
+
+// Whoever gives this object new content asks the owner for its ranks' stacks.
+[[nodiscard]] std::string stack_request_key(const std::string& owner);
+
+// By their own work, by how little they wait, or else by their steps.
+void sort_slowest_first(std::vector<RunStatus::Rank>& ranks);
 
 // How often to move a counter that others give up on after `timeout`.
 [[nodiscard]] Duration beat_interval(const Store& store, Duration timeout);

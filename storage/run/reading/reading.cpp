@@ -109,6 +109,17 @@ RunStatus Reading::status() {
     if (!status.steps && record->steps > 0) status.steps = record->steps;
     if (status.metrics.empty()) status.metrics = std::move(record->metrics);
     if (status.last_error.empty()) status.last_error = std::move(record->last_error);
+    const LatestSave latest =
+        view_->with_log([](const RunLog& log) { return LatestSave::of(log.state()); });
+    // What a dead job has not saved is lost already.
+    const bool dead =
+        status.state == RunStatus::State::kFailed || status.state == RunStatus::State::kOwnerSilent;
+    status.costs = costs_of(dead ? ledger_after(*record, latest, latest.step) : record->ledger);
+    status.slow = std::move(record->slow);
+    status.past_stalls = std::move(record->stalls);
+    std::erase_if(status.past_stalls, [&](const RunStatus::Stall& stall) {
+      return status.stall && status.stall->since_unix_ms == stall.since_unix_ms;
+    });
   }
   return status;
 }
@@ -180,6 +191,10 @@ Collection Reading::collect(const CollectOptions& options) {
   // A log of its own, so that a long wait keeps no other thread from releasing its pins.
   RunLog log(view_->store(), env);
   log.look_past_end();
+  // An asker that was killed leaves its request. One that still waits makes it again.
+  const std::string request = stack_request_key(
+      view_->with_log([](const RunLog& read) { return read.state().claim->owner; }));
+  if (!options.dry_run && view_->store()->size(request)) view_->store()->remove({request});
   Collector collector(view_->store(), log, env, "");
   Collection total;
   std::string said;

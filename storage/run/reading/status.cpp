@@ -36,6 +36,13 @@ std::string next_save(const RunState& run, const Heartbeat& beat) {
                      join(due, " or "));
 }
 
+std::string describe_stall(const RunStatus::Stall& stall) {
+  const std::string& diagnosis = stall.found.diagnosis;
+  return fmt::format("the job is stalled at step {}: no step has ended for {}, since {}{}{}",
+                     stall.step, format_duration(stall.length), format_time(stall.since_unix_ms),
+                     diagnosis.empty() ? "" : "; ", diagnosis);
+}
+
 void explain_absence(RunView& view, RunStatus& status) {
   try {
     view.with_log([&](RunLog& log) { require_no_orphans(*view.store(), log, view.env()); });
@@ -61,6 +68,8 @@ void explain_absence(RunView& view, RunStatus& status) {
 void add_pace(const Heartbeat& beat, RunStatus& status) {
   status.ranks = beat.ranks;
   if (beat.saving_step) status.saving = {*beat.saving_step, beat.save_age, beat.save_waiting_for};
+  status.stall = beat.stall;
+  if (beat.stall) return;
   if (!beat.ranks.empty() && beat.ranks.front().step_time > Duration::zero()) {
     status.steps_per_second = 1 / to_seconds(*beat.ranks.front().step_time);
   }
@@ -135,6 +144,7 @@ std::optional<State> StatusWatch::classify(const RunLog& log) const {
     return State::kOwnerSilent;
   }
   if (!counter_.has_moved()) return std::nullopt;
+  if (heartbeat_->stall) return State::kStalled;
   if (heartbeat_->save_failures > 0) return State::kSavesFailing;
   if (!heartbeat_->save_waiting_for.empty() && heartbeat_->save_age >= kSlowSave) {
     return State::kSaveWaiting;
@@ -162,6 +172,8 @@ std::string StatusWatch::words(State state, const RunLog& log) const {
       return fmt::format("training is at step {}{} and {}", beat.step,
                          beat.steps > 0 ? fmt::format(" of {}", beat.steps) : "",
                          next_save(run, beat));
+    case State::kStalled:
+      return describe_stall(*beat.stall);
     case State::kSaveWaiting:
       return fmt::format("a save is waiting for {}: that of step {}, begun {} ago",
                          beat.save_waiting_for, beat.saving_step.value_or(beat.step),
@@ -218,7 +230,7 @@ RunStatus StatusWatch::explain(RunView& view) const {
 
 bool has_live_owner(State state) {
   return state == State::kStarting || state == State::kTraining || state == State::kSaveWaiting ||
-         state == State::kSavesFailing;
+         state == State::kSavesFailing || state == State::kStalled;
 }
 
 RunStatus run_status(RunView& view) {

@@ -31,7 +31,7 @@ std::vector<std::string> stale_counters(const std::vector<ListItem>& listing,
                                         const RunState& state) {
   std::vector<std::string> keys;
   for (const ListItem& item : listing) {
-    const auto owner = token_in(item.name, "owner-");
+    const auto owner = token_in(item.name, item.name.starts_with("stacks-") ? "stacks-" : "owner-");
     const auto pin = token_in(item.name, "pin-");
     if ((owner && state.former_owners.contains(*owner)) || (pin && !state.pins.contains(*pin))) {
       keys.push_back("live/" + item.name);
