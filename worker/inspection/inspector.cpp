@@ -137,9 +137,9 @@ struct Inspector::Shared {
   void inspect(const to_rank::Inspect& question) {
     Inspection answer{question.number};
     attempt([&] {
+      if (!gloo || question.stacks) find_libraries();
       // Only PyTorch has timeouts to get ahead of.
-      if (!question.stacks && loaded_library("libtorch_cpu").empty()) return;
-      find_libraries();
+      if (!question.stacks && !gloo->loaded()) return;
       const std::vector<StackFrame> native = thread->native_stack();
       answer.waits_in = wait_in(native);
       if (question.stacks) add_stacks(answer, thread->handle(), native);

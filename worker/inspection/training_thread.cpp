@@ -135,8 +135,6 @@ int capture_signal() {
     return action.sa_sigaction;
   };
   static const int chosen = [&] {
-    // The first call loads the unwinder, which a handler must not do.
-    backtrace(capture.returns.data(), 1);
     for (int signal = SIGRTMAX - 8; signal > SIGRTMIN; --signal) {
       if (handler_of(signal) != nullptr) continue;
       struct sigaction action{};
@@ -184,13 +182,25 @@ Captured capture_thread(pid_t thread, std::span<const Code> safe_to_unwind, Dura
   return captured;
 }
 
+// Listed once, since a child that is forked during the listing can never load a library.
+const std::vector<Code>& waiting_code() {
+  static const std::vector<Code> listed = [] {
+    std::vector<Code> all = loaded_code();
+    std::erase_if(all, [](const Code& code) {
+      return !is_one_of(code.library, kMpiLibraries) && !is_one_of(code.library, kWaitingLibraries);
+    });
+    return all;
+  }();
+  return listed;
+}
+
 // For a thread that runs, or waits on a futex, which its library waits on again.
 Captured unwind(pid_t thread) {
-  std::vector<Code> safe = loaded_code();
-  std::erase_if(safe, [](const Code& code) {
-    return !is_one_of(code.library, kMpiLibraries) && !is_one_of(code.library, kWaitingLibraries);
-  });
-  return capture_thread(thread, safe, 500ms, [&](int signal) { tgkill(getpid(), thread, signal); });
+  // The unwinder loads itself and allocates when it first meets new code, which a handler must not.
+  std::array<void*, 2> unused{};
+  backtrace(unused.data(), unused.size());
+  return capture_thread(thread, waiting_code(), 500ms,
+                        [&](int signal) { tgkill(getpid(), thread, signal); });
 }
 
 std::vector<StackFrame> frames_of(const std::vector<Address>& addresses) {
@@ -215,7 +225,9 @@ TrainingThread::TrainingThread() : id_(gettid()), handle_(pthread_self()) {
 std::vector<StackFrame> TrainingThread::native_stack() const {
   std::vector<StackFrame> frames;
   // MPI spins through code that may not unwind, and takes short naps.
-  for (int tries = 0; tries < 20 && frames.size() < 2; ++tries) {
+  const bool has_mpi = std::ranges::any_of(
+      waiting_code(), [](const Code& code) { return is_one_of(code.library, kMpiLibraries); });
+  for (int tries = 0; tries < (has_mpi ? 20 : 1) && frames.size() < 2; ++tries) {
     if (tries > 0) std::this_thread::sleep_for(2ms);
     const Posture posture = posture_of(id_);
     if (posture.kind == Posture::Kind::kUnknown) break;
@@ -224,7 +236,6 @@ std::vector<StackFrame> TrainingThread::native_stack() const {
         asleep ? std::vector{posture.instruction} : unwind(id_).addresses;
     if (addresses.empty()) break;
     frames = frames_of(addresses);
-    if (loaded_library("libmpi").empty()) break;
   }
   return frames;
 }
@@ -258,9 +269,9 @@ bool TrainingThread::spins_in_mpi() const {
   if (timer) timer_delete(*timer);
   if (captured.addresses.empty()) return false;
   const Address address = captured.addresses.front();
-  for (const Code& code : loaded_code()) {
+  for (const Code& code : waiting_code()) {
     if (!code.holds(address)) continue;
-    if (!is_one_of(code.library, kWaitingLibraries)) return is_one_of(code.library, kMpiLibraries);
+    if (is_one_of(code.library, kMpiLibraries)) return true;
     const std::string function = frame_at(address).function;
     return function.find("yield") != std::string::npos ||
            function.find("poll") != std::string::npos;
