@@ -20,20 +20,22 @@ std::string subject(const std::vector<int>& ranks, std::string_view one, std::st
   return fmt::format("{} {}", who, ranks.size() == 1 ? one : many);
 }
 
-// The rarest first, since that is where the fault is.
-std::vector<std::pair<std::string, std::vector<int>>> rarest_first(
-    const std::map<std::string, std::vector<int>>& groups) {
+// The culprits' first and then the rarest, since that is where the fault is.
+std::vector<std::pair<std::string, std::vector<int>>> suspects_first(
+    const std::map<std::string, std::vector<int>>& groups, const std::vector<int>& culprits) {
   std::vector<std::pair<std::string, std::vector<int>>> sorted(groups.begin(), groups.end());
   for (auto& [text, ranks] : sorted) std::ranges::sort(ranks);
-  std::ranges::sort(sorted, {}, [](const auto& group) {
-    return std::pair(group.second.size(), group.second.front());
+  std::ranges::sort(sorted, {}, [&](const auto& group) {
+    const int first = group.second.front();
+    return std::tuple(!std::ranges::binary_search(culprits, first), group.second.size(), first);
   });
   return sorted;
 }
 
-std::string who_is_where(const std::map<std::string, std::vector<int>>& places) {
+std::string who_is_where(const std::map<std::string, std::vector<int>>& places,
+                         const std::vector<int>& culprits = {}) {
   std::vector<std::string> parts;
-  for (const auto& [place, ranks] : rarest_first(places)) {
+  for (const auto& [place, ranks] : suspects_first(places, culprits)) {
     parts.push_back(fmt::format("{} in {}", subject(ranks, "is", "are"), place));
   }
   return join(parts, "; ", kMostPlaces);
@@ -144,10 +146,7 @@ std::string Survey::describe_deadlock() const {
 }
 
 std::vector<Diagnosis::Stack> Survey::stacks(const std::vector<int>& culprits) const {
-  auto groups = rarest_first(stacks_);
-  std::ranges::stable_partition(groups, [&](const auto& group) {
-    return std::ranges::binary_search(culprits, group.second.front());
-  });
+  auto groups = suspects_first(stacks_, culprits);
   groups.resize(std::min(groups.size(), kMostStacks));
   std::vector<Diagnosis::Stack> stacks;
   for (auto& [text, ranks] : groups) {
@@ -192,7 +191,7 @@ Diagnosis Survey::diagnose(const Roster& roster) const {
         subject({diagnosis.waiting.begin(), diagnosis.waiting.end()}, "waits", "wait"),
         join({waits.begin(), waits.end()}, " or ", kMostPlaces), roster.name(culprits)));
   }
-  if (!places_.empty()) parts.push_back(who_is_where(places_));
+  if (!places_.empty()) parts.push_back(who_is_where(places_, culprits));
   if (!mute.empty()) parts.push_back(subject(mute, "does", "do") + " not answer");
   diagnosis.summary = join(parts, "; ");
   diagnosis.stacks = stacks(culprits);

@@ -63,6 +63,7 @@ void add_stacks(Inspection& answer, pthread_t thread, const std::vector<StackFra
   if (python.gil_is_held) answer.place += ", while C code holds the GIL";
   // Those that are idle in the standard library come last.
   std::vector<std::vector<StackFrame>> others;
+  others.reserve(python.threads.size());
   for (auto& [handle, stack] : python.threads) others.push_back(std::move(stack));
   std::ranges::stable_partition(others,
                                 [](const auto& stack) { return !is_standard(stack.front()); });
