@@ -1,5 +1,5 @@
 # One program for each source file, under the file's name.
-add_custom_target(benchmarks DEPENDS stepwell)
+add_custom_target(benchmarks DEPENDS stepwell sharded_job)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 foreach(source ${sources})
   get_filename_component(name ${source} NAME_WE)

@@ -142,6 +142,21 @@ def master(build: Path, scratch: Path) -> Rows:
         yield f"{json.dumps(row)} (target: under 1 s at 16,384 ranks, growing linearly)"
 
 
+def sharded(build: Path, scratch: Path) -> Rows:
+    for row in results(build / "sharded_bench"):
+        yield json.dumps(row)
+    seconds = {}
+    for ranks in (16, 64):
+        job = (*mpirun(ranks), build / "sharded_job", scratch / str(ranks), 1, 2000, 960, 4, 1)
+        results(*job)
+        seconds[ranks] = [results(*job)[0]["cpu_seconds"] for _ in range(REPEATS)]
+    ratio = statistics.median(seconds[64]) / statistics.median(seconds[16])
+    yield (
+        f"a rank's CPU seconds to resume 2,000 tensors: {spread(seconds[16], '.3f')} on 16 ranks, "
+        f"{spread(seconds[64], '.3f')} on 64, ratio {ratio:.2f} (target: under 1.5)"
+    )
+
+
 def curves(build: Path, scratch: Path) -> Rows:
     rows = [results(build / "curves_bench", scratch / str(i))[0] for i in range(3)]
     ratios = [row["logging_us"] / row["plain_us"] for row in rows]
@@ -201,6 +216,7 @@ BENCHMARKS: dict[str, Callable[[Path, Path], Rows]] = {
         watching,
         many_ranks,
         master,
+        sharded,
         curves,
         sweep,
         best,

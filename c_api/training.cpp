@@ -118,7 +118,7 @@ TrackOptions to_track_options(const stepwell_tensor& tensor) {
 
 Group::Broadcast to_broadcast(stepwell_broadcast broadcast, void* context) {
   return [broadcast, context](std::string& message) {
-    // Far more than a restore from a bucket sends at once, and far less than most stray bytes say.
+    // Far more than a run ever sends, and far less than most stray bytes say.
     constexpr std::uint64_t kMaxMessageBytes = 1 << 30;
     std::uint64_t size = message.size();
     check_callback(broadcast(context, &size, sizeof size), "the broadcast");

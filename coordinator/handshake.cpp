@@ -12,6 +12,8 @@ namespace stepwell {
 namespace {
 
 constexpr std::size_t kMaxLines = 10;
+// If every rank differs, all their lists of tensors would not fit in one place.
+constexpr std::size_t kMaxKindsAsked = 16;
 constexpr std::string_view kSubsetHint =
     " If ranks are meant to hold different tensors, as pipeline stages do, track those as a subset "
     "(stepwell.Subset in Python).";
@@ -73,8 +75,8 @@ Handshake::Handshake(const std::vector<std::string>& digests) : groups_(group_ra
 std::vector<int> Handshake::ranks_to_ask() const {
   std::vector<int> ranks;
   if (groups_.size() < 2) return ranks;
-  ranks.reserve(groups_.size());
-  for (const auto& group : groups_) ranks.push_back(group.front());
+  ranks.resize(std::min(groups_.size(), kMaxKindsAsked));
+  for (std::size_t i = 0; i < ranks.size(); ++i) ranks[i] = groups_[i].front();
   return ranks;
 }
 
@@ -91,7 +93,8 @@ Problem Handshake::explain(const Roster& roster, const std::vector<Facts>& facts
       }
       std::vector<std::string> values(roster.hosts.size());
       for (std::size_t group = 0; group < groups_.size(); ++group) {
-        const std::string value = value_of(facts[group].*part, key);
+        const std::string value =
+            group < facts.size() ? value_of(facts[group].*part, key) : "(not asked)";
         for (const int rank : groups_[group]) values[static_cast<std::size_t>(rank)] = value;
       }
       const std::string what = part == &Facts::tensors ? "tensor " + key : key;

@@ -18,8 +18,8 @@ struct Facts {
   Settings tensors;
 };
 
-// Ranks first send only a digest of their facts. One rank for each distinct digest is then asked
-// for the facts themselves, which keeps a large job's handshake small.
+// Ranks first send only a digest of their facts. One rank for each of the commonest digests is then
+// asked for the facts themselves, which keeps a large job's handshake small.
 class Handshake {
  public:
   explicit Handshake(const std::vector<std::string>& digests);

@@ -14,10 +14,11 @@ namespace stepwell {
 inline constexpr std::size_t kMaxFrameSize = std::size_t{1} << 30U;
 
 // One background thread, with all signals blocked, on which every handler and timer runs.
-// Handlers must not throw. Listeners and connections must be destroyed before their loop.
+// Listeners and connections must be destroyed before their loop.
 class EventLoop {
  public:
-  EventLoop();
+  // If a handler throws, the loop goes on, and calls `on_exception` inside the catch block.
+  explicit EventLoop(std::function<void()> on_exception = {});
   ~EventLoop();
 
   // Both may be called from any thread.

@@ -29,7 +29,7 @@ void Generation::start() {
   side_files.reserve(lasting_.extras.side_files.size());
   for (const auto& [name, content] : lasting_.extras.side_files) side_files.push_back(name);
   OpenedRun opened =
-      open_run(link_, ranks, open_store(options.location, link_.env()), roster_, tensors,
+      open_run(link_, open_store(options.location, link_.env()), roster_, tensors,
                layout_->has_subsets(), std::move(side_files), lasting_.before_restore);
   opened.metadata.merge(lasting_.extras.metadata);
   lasting_.extras.metadata = std::move(opened.metadata);

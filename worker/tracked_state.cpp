@@ -21,20 +21,20 @@ void TrackedState::check_names(const Tracked& tensor, const Key& key) const {
     if (is_further_box(tensor, earlier->second) &&
         (tensor.bytes.empty() || !tensors_.contains(key)))
       return;
-    throw make_error(ErrorCode::kInvalid,
-                     "'{}' is tracked twice; to hold several boxes of one tensor, track each box "
-                     "once, as a part with the same type, global shape and options",
-                     printable(spec.name));
+    throw invalid(
+        "'{}' is tracked twice; to hold several boxes of one tensor, track each box "
+        "once, as a part with the same type, global shape and options",
+        printable(spec.name));
   }
   std::set<std::string_view> names(spec.aliases.begin(), spec.aliases.end());
   names.insert(spec.name);
   for (const std::string_view one : names) {
     check_tensor_name(one);
     if (names_.contains(one) || names.size() <= spec.aliases.size()) {
-      throw make_error(ErrorCode::kInvalid,
-                       "'{}' is tracked twice; give each tensor its own name, such as a prefix for "
-                       "each model",
-                       printable(names_.contains(one) ? one : spec.name));
+      throw invalid(
+          "'{}' is tracked twice; give each tensor its own name, such as a prefix for "
+          "each model",
+          printable(names_.contains(one) ? one : spec.name));
     }
   }
 }
@@ -42,25 +42,23 @@ void TrackedState::check_names(const Tracked& tensor, const Key& key) const {
 void TrackedState::add(std::string name, TensorView view, TrackOptions options, int rank) {
   check_tensor_name(name);
   if (tensors_.size() == kMaxTrackedOnRank) {
-    throw make_error(ErrorCode::kInvalid,
-                     "'{}' is one too many: a rank can track {} tensors and boxes; join small ones "
-                     "into larger tensors",
-                     printable(name), kMaxTrackedOnRank);
+    throw invalid(
+        "'{}' is one too many: a rank can track {} tensors and boxes; join small ones "
+        "into larger tensors",
+        printable(name), kMaxTrackedOnRank);
   }
   const std::uint64_t size = byte_size(view.dtype, view.shape);
   if (view.data == nullptr && size > 0) {
-    throw make_error(ErrorCode::kInvalid, "the tensor '{}' has no memory", name);
+    throw invalid("the tensor '{}' has no memory", name);
   }
   if (options.part && options.per_rank) {
-    throw make_error(ErrorCode::kInvalid, "'{}' cannot be both a part and a per-rank value", name);
+    throw invalid("'{}' cannot be both a part and a per-rank value", name);
   }
   if (options.sliced_from && (options.part || options.per_rank || dtype_bits(view.dtype) < 8)) {
-    throw make_error(ErrorCode::kInvalid,
-                     "'{}' cannot be sliced, as it is a part, per rank or of a packed type", name);
+    throw invalid("'{}' cannot be sliced, as it is a part, per rank or of a packed type", name);
   }
   if (options.sliced_from && (options.subset || options.may_differ)) {
-    throw make_error(ErrorCode::kInvalid,
-                     "'{}' cannot be sliced, as that needs one value that every rank tracks", name);
+    throw invalid("'{}' cannot be sliced, as that needs one value that every rank tracks", name);
   }
 
   Tracked tracked{

@@ -17,8 +17,8 @@ class Communicator;
 // The ranks of a job. Copies refer to the same ranks, and one group can serve many runs.
 class Group {
  public:
-  // Replaces `message` on every rank with rank 0's. It is called while a run is made, and with up
-  // to 64 MiB while one restores from a bucket.
+  // Replaces `message` on every rank with rank 0's. It is called while a run is made, to tell the
+  // other ranks how to reach rank 0.
   using Broadcast = std::function<void(std::string& message)>;
 
   struct Transfer {

@@ -54,9 +54,9 @@ struct TrackOptions {
 
 // The checkpoint that a run is about to restore.
 struct Restoring {
-  std::vector<TensorInfo> tensors;
-  int ranks = 0;            // how many saved it
-  bool model_only = false;  // it is another run's, so only its model tensors are loaded
+  std::vector<TensorInfo> tensors;  // of per-rank values, maybe only this rank's and rank 0's
+  int ranks = 0;                    // how many saved it
+  bool model_only = false;          // it is another run's, so only its model tensors are loaded
   std::function<void(const std::vector<TensorTarget>&)> read;  // as Checkpoint::read
 
   // For the callback to fill in.

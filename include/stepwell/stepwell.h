@@ -106,7 +106,7 @@ typedef struct stepwell_tensor {
 
 typedef struct stepwell_group stepwell_group;
 
-/* Like MPI_Bcast: gives every rank the `size` bytes that rank 0 has there, up to 65 MiB. */
+/* Like MPI_Bcast: gives every rank the `size` bytes that rank 0 has there. */
 typedef int (*stepwell_broadcast)(void* context, void* bytes, size_t size);
 
 stepwell_status stepwell_group_from_launcher(double timeout, stepwell_group** group);

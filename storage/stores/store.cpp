@@ -11,6 +11,18 @@ void MemorySource::read_at(std::uint64_t offset, MutableBytes out) const {
   std::copy_n(bytes_.data() + offset, out.size(), out.data());
 }
 
+std::optional<std::string> read_whole(Store& store, std::string_view key, std::uint64_t limit) {
+  const auto source = store.open(key);
+  if (!source) return std::nullopt;
+  if (source->size() > limit) {
+    throw make_error(ErrorCode::kDamaged, "{} is longer than {}", store.url(key),
+                     format_bytes(limit));
+  }
+  std::string content(source->size(), '\0');
+  source->read_at(0, std::as_writable_bytes(std::span(content)));
+  return content;
+}
+
 bool is_valid_key(std::string_view key) {
   const auto forbidden = [](unsigned char c) { return c < ' ' || c == 0x7f || c == '\\'; };
   if (std::any_of(key.begin(), key.end(), forbidden)) return false;
@@ -25,7 +37,7 @@ bool is_valid_key(std::string_view key) {
 
 void check_key(std::string_view key) {
   if (!is_valid_key(key)) {
-    throw make_error(ErrorCode::kInvalid, "'{}' is not a path inside a run", printable(key));
+    throw invalid("'{}' is not a path inside a run", printable(key));
   }
 }
 

@@ -138,6 +138,10 @@ class Store {
   virtual void sync(std::string_view folder) = 0;
 };
 
+// `Store::read` by way of `Store::open`.
+[[nodiscard]] std::optional<std::string> read_whole(Store& store, std::string_view key,
+                                                    std::uint64_t limit);
+
 // Whether `key` is names joined by single slashes, none of them "." or "..", with no control
 // character or backslash. `check_key` throws kInvalid if not; `check_folder` also allows "".
 [[nodiscard]] bool is_valid_key(std::string_view key);

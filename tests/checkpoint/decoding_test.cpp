@@ -84,7 +84,7 @@ TEST(ManifestText, UnknownFieldsAreIgnoredAtEveryLevel) {
 
 TEST(ManifestText, WhatANewerVersionWroteIsUnsupportedNotDamaged) {
   expect_refused(ErrorCode::kUnsupported,
-                 {{R"("format":1,"requires":[])", R"("format":2)", "format '2'"},
+                 {{R"("format":1,"requires":[])", R"("format":3)", "format '3'"},
                   {R"("requires":[])", R"("requires":["zstd"])", "feature 'zstd'"},
                   {"xxh3-128", "blake3", "hash 'blake3'"},
                   {"F16", "F128", "type 'F128'"},

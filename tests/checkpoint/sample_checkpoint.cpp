@@ -8,6 +8,8 @@
 namespace stepwell::test {
 namespace {
 
+constexpr std::int64_t kFirstOfFormat2 = 5;
+
 using Ranks = std::vector<std::vector<Part>>;
 
 std::string pattern(const TensorSpec& spec) {
@@ -63,9 +65,12 @@ void save_samples(const std::string& folder) {
   const auto store = open_store(folder + "/run", env);
   const CheckpointExtras extras{{{"epoch", "3"}}, {{"loss", 0.5}}, {{"config.json", "{}\n"}}};
   std::int64_t step = 0;
-  for (const Ranks& ranks : {spread(1, false), spread(3, false), spread(3, true), shredded()}) {
+  for (const Ranks& ranks : {spread(1, false), spread(3, false), spread(3, true), shredded(),
+                             spread(3, false), spread(3, true)}) {
     const CheckpointId id{++step, "0123abcd", 1};
-    const auto published = seal_checkpoint(*store, env, write_ranks(*store, id, ranks, extras));
+    SealRequest request = write_ranks(*store, id, ranks, extras);
+    if (step >= kFirstOfFormat2) request = with_tables(*store, std::move(request));
+    const auto published = seal_checkpoint(*store, env, std::move(request));
     CheckpointReader reader(store, env, id, published.manifest_hash);
     export_checkpoint(reader, fmt::format("{}/export-{}", folder, step), false);
   }

@@ -3,6 +3,8 @@
 #include <cstring>
 #include <random>
 
+#include "storage/run/checkpoint/grid.h"
+#include "storage/run/checkpoint/short_report.h"
 #include "tests/support/small_checkpoint.h"
 
 namespace stepwell::test {
@@ -92,6 +94,30 @@ SealRequest write_ranks(Store& store, const CheckpointId& id,
     }
     request.reports.push_back(
         write_files(store, id, layouts, files, rank == 0 ? extras : CheckpointExtras{}));
+  }
+  return request;
+}
+
+SealRequest with_tables(Store& store, SealRequest request,
+                        const std::function<void(Manifest&)>& spoil) {
+  Manifest tiled{.ranks = static_cast<int>(request.reports.size())};
+  std::map<std::string, std::pair<TensorSpec, std::vector<SavedRegion>>> tensors;
+  for (int rank = 0; rank < tiled.ranks; ++rank) {
+    for (const TensorEntry& tensor : decode_report(request.reports[rank], "it").tensors) {
+      if (tensor.spec.per_rank) continue;
+      auto& [spec, pieces] = tensors[tensor.spec.name];
+      spec = tensor.spec;
+      if (element_count(spec.shape) > 0) pieces.push_back({tensor.pieces[0].region, rank});
+    }
+  }
+  for (const auto& [name, tensor] : tensors) {
+    tiled.tensors.push_back({tensor.first, {}, tiled.tilings.size()});
+    tiled.tilings.push_back(make_tiling(tensor.second));
+  }
+  if (spoil) spoil(tiled);
+  for (int rank = 0; rank < tiled.ranks; ++rank) {
+    request.reports[rank] = write_tables(store, decode_report(request.reports[rank], "it"), rank,
+                                         tiled.ranks, rank == 0 ? &tiled : nullptr);
   }
   return request;
 }

@@ -30,4 +30,8 @@ struct Part {
                                       const std::vector<std::vector<Part>>& ranks,
                                       const CheckpointExtras& extras = {});
 
+// The same shards with the tables of format 2. `spoil` may change what the tensor table says.
+[[nodiscard]] SealRequest with_tables(Store& store, SealRequest request,
+                                      const std::function<void(Manifest&)>& spoil = {});
+
 }  // namespace stepwell::test

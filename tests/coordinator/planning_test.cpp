@@ -22,6 +22,20 @@ TEST(Handshake, NamesTheOddRanksWithBothValues) {
   EXPECT_THAT(problem.culprits, ElementsAre(2));
 }
 
+TEST(Handshake, AsksOnlyAFewRanksIfAllDiffer) {
+  Roster roster;
+  for (int rank = 0; rank < 100; ++rank) roster.hosts.push_back(std::to_string(rank));
+  const Handshake handshake(roster.hosts);
+  std::vector<Facts> facts;
+  for (const int rank : handshake.ranks_to_ask()) {
+    facts.push_back({.settings = {{"seed", std::to_string(rank)}}});
+  }
+  EXPECT_EQ(facts.size(), 16);
+  const Problem problem = handshake.explain(roster, facts);
+  EXPECT_THAT(problem.message, testing::HasSubstr("rank 1 (1) has seed 1;"));
+  EXPECT_EQ(problem.culprits.size(), 99);
+}
+
 TEST(Handshake, KnowsThatRankZeroCanBeTheOddOne) {
   EXPECT_EQ(describe_odd_ranks({{"a", "b", "b"}}, "seed", {"2", "1", "1"}),
             "rank 0 (a) has seed 2; ranks 1-2 have 1");

@@ -47,7 +47,7 @@ def test_a_refused_copy_becomes_an_upload(bucket, train, stepwell):
     assert "3 checkpoints" in stepwell.run("verify", bucket.location).stdout
 
 
-def test_every_rank_learns_of_damage_that_rank_0_downloads(bucket, train):
+def test_every_rank_learns_of_damage_that_one_downloads(bucket, train):
     train(2)
     key = max(key for key in bucket.objects() if "-frozen-" in key)
     bucket.put(key, bucket.get(key)[:-1] + b"!")

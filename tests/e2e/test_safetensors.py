@@ -10,9 +10,10 @@ import pytest
 import safetensors
 from support.processes import DEADLINE
 from support.program import BUILD, ROOT
+from support.stored import unpack_stored_run
 
 # The saves that sample_checkpoint makes, by step.
-ONE_RANK, THREE_RANKS, SPLIT, SHREDDED = 1, 2, 3, 4
+ONE_RANK, THREE_RANKS, SPLIT, SHREDDED, FORMAT_2, SPLIT_FORMAT_2 = range(1, 7)
 
 TYPES_BY_BITS = {
     4: "F4",
@@ -50,7 +51,7 @@ def documented():
     """The functions in the format page's Python listing."""
     page = (ROOT / "docs" / "checkpoint-format.md").read_text()
     names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     return names
 
 
@@ -67,7 +68,7 @@ def test_one_rank_writes_a_plain_model_file(samples):
     assert load(checkpoint(samples, ONE_RANK) / "model.safetensors") == MODEL
 
 
-@pytest.mark.parametrize("step", [ONE_RANK, THREE_RANKS])
+@pytest.mark.parametrize("step", [ONE_RANK, THREE_RANKS, FORMAT_2])
 def test_the_index_leads_to_every_tensor(samples, step):
     folder = checkpoint(samples, step)
     index = json.loads((folder / "model.safetensors.index.json").read_text())
@@ -77,7 +78,7 @@ def test_the_index_leads_to_every_tensor(samples, step):
 
 def test_every_shard_opens(samples):
     shards = list((samples / "run").rglob("*.safetensors"))
-    assert len(shards) == 2 * (1 + 3 + 3 + 1)
+    assert len(shards) == 2 * (1 + 3 + 3 + 1 + 3 + 3)
     for shard in shards:
         with safetensors.safe_open(shard, "numpy") as file:
             assert file.metadata()["format"] == "pt"
@@ -86,7 +87,7 @@ def test_every_shard_opens(samples):
     assert parts["__stepwell__/shared/[2:4,4:8]/U8"] == ("U8", [2, 4], data[20:24] + data[28:])
 
 
-@pytest.mark.parametrize("step", [ONE_RANK, THREE_RANKS, SPLIT])
+@pytest.mark.parametrize("step", [ONE_RANK, THREE_RANKS, SPLIT, FORMAT_2, SPLIT_FORMAT_2])
 def test_export_joins_the_model_and_stores_tied_weights_once(samples, step):
     folder = samples / f"export-{step}"
     assert load(folder / "model.safetensors") == MODEL
@@ -96,10 +97,15 @@ def test_export_joins_the_model_and_stores_tied_weights_once(samples, step):
         assert file.get_tensor("embed").tobytes() == MODEL["embed"][2]
 
 
-@pytest.mark.parametrize(("step", "count"), [(THREE_RANKS, 26), (SPLIT, 26), (SHREDDED, 1)])
+@pytest.mark.parametrize(
+    ("step", "count"),
+    [(THREE_RANKS, 26), (SPLIT, 26), (SHREDDED, 1), (FORMAT_2, 26), (SPLIT_FORMAT_2, 26)],
+)
 def test_the_documented_reader_gets_the_right_bytes(samples, documented, step, count):
     run = samples / "run"
     manifest = documented["read_manifest"](run, checkpoint(samples, step).name)
+    if manifest["format"] == 2:
+        manifest = documented["as_format_1"](run, manifest)
     assert manifest["requires"] == (["piece-tables"] if step == SHREDDED else [])
     tensors = [tensor for tensor in manifest["tensors"] if BITS[tensor["dtype"]] >= 8]
     assert len(tensors) == count
@@ -107,3 +113,12 @@ def test_the_documented_reader_gets_the_right_bytes(samples, documented, step, c
         dtype = np.dtype(f"<u{BITS[tensor['dtype']] // 8}")
         found = documented["read_tensor"](run, manifest, tensor, dtype)
         assert found.tobytes() == sample(tensor["dtype"], tensor["shape"])[2], tensor["name"]
+
+
+def test_the_documented_reader_gets_the_stored_run_of_format_2(documented, tmp_path):
+    run = unpack_stored_run("format-2", tmp_path)
+    manifest = documented["read_manifest"](run, max(run.glob("steps/*")).name)
+    manifest = documented["as_format_1"](run, manifest)
+    (tensor,) = (tensor for tensor in manifest["tensors"] if tensor["name"] == "layers.7.weight")
+    found = documented["read_tensor"](run, manifest, tensor, np.int32)
+    assert found.ravel().tolist() == list(range(7 * 128 + 2, 8 * 128 + 2))

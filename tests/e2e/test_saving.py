@@ -2,11 +2,10 @@
 
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
-from support.job import FOREVER
+from support.job import FOREVER, require_mount_namespaces
 from support.processes import wait_until
 from support.program import PROGRAM, mpirun
 
@@ -164,11 +163,6 @@ def test_a_bad_writer_is_replaced(job, stepwell, location, fault, file):
     published = [entry["id"] for entry in log_entries(location, "publish")]
     assert len(published) == len(set(published)) and not log_entries(location, "abandon")
     stepwell.run("verify", location)
-
-
-def require_mount_namespaces():
-    if subprocess.run(["unshare", "--mount", "true"], check=False).returncode != 0:
-        pytest.skip("needs the right to make a mount namespace")
 
 
 @pytest.fixture

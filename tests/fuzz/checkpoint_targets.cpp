@@ -2,8 +2,11 @@
 
 #include "base/error.h"
 #include "storage/run/checkpoint/checkpoint_reader.h"
+#include "storage/run/checkpoint/grid.h"
 #include "storage/run/checkpoint/manifest_json.h"
+#include "storage/run/checkpoint/names.h"
 #include "storage/run/checkpoint/safetensors.h"
+#include "storage/run/checkpoint/short_report.h"
 #include "storage/run/checksummed_json.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/memory_store.h"
@@ -35,6 +38,21 @@ void read_back(Manifest manifest) {
     const auto rank = spec.per_rank ? std::optional(spec.per_rank->rank) : std::nullopt;
     reader.read({{spec.name, {bytes.data(), spec.dtype, spec.shape}, {}, rank}});
     STEPWELL_CHECK(std::ranges::all_of(bytes, [](char byte) { return byte == 'x'; }));
+  }
+}
+
+// Format 2. Whatever tilings were accepted, their pieces lie inside their tensors and their ranks.
+void search_tilings(const Manifest& manifest) {
+  for (const auto& [spec, pieces, tiling] : manifest.tensors) {
+    if (byte_size(spec.dtype, spec.shape) > kLargestFile) continue;
+    std::int64_t elements = 0;
+    for (const auto& [region, rank] : find_pieces(spec.shape, manifest.tilings[*tiling],
+                                                  {Shape(spec.shape.size()), spec.shape})) {
+      STEPWELL_CHECK(rank >= 0 && rank < manifest.ranks);
+      check_region({spec.name, DType::kU8, spec.shape}, region);
+      elements += element_count(stored_shape(spec, region));
+    }
+    STEPWELL_CHECK(elements == element_count(spec.shape));
   }
 }
 
@@ -75,22 +93,38 @@ bool try_file(std::string_view file) {
 
 }  // namespace
 
-// A manifest with no checksum, and after a zero byte its piece table. Or a rank's report.
+// A manifest with no checksum, and after a zero byte its table. Or a rank's report or table.
 bool try_manifest(std::string_view input) {
-  const bool is_report = accepts([&] { (void)decode_report(std::string(input), "it"); });
+  const bool is_report = accepts([&] { (void)decode_report(std::string(input), "it"); }) ||
+                         accepts([&] { (void)decode_short_report(input, 1); }) ||
+                         accepts([&] { (void)decode_rank_table(std::string(input), "it", 1, 2); });
   std::string text(take_until('\0', input));
   if (text.starts_with('{') && text.ends_with('}')) text = add_checksum(text);
   Manifest manifest;
   const auto table = [&](const FileEntry& /*file*/) { return std::string(input); };
   if (!accepts([&] { manifest = decode_manifest(text, "it", table); })) return is_report;
-  read_back(std::move(manifest));
+  manifest.rank_tables.empty() ? read_back(std::move(manifest)) : search_tilings(manifest);
   return true;
 }
 
 Seeds manifest_seeds() {
   const Manifest manifest = sample_manifest();
   const EncodedManifest with_table = encode_manifest(manifest, 3);
-  return {without_checksum(encode_manifest(manifest).text) + '\0',
+  Manifest tabled{manifest.run_id, manifest.id, 2};
+  tabled.files = {hash_file(fmt::format("{}/{}", manifest.id.folder(), kTensorTableName),
+                            FileEntry::Role::kTable, {})};
+  tabled.rank_tables.resize(2);
+  tabled.tilings = {{{Box{{0, 0}, {1, 2}}, 1, {{0, 2, 1, -1}, {1, 2, 2, 0}}}},
+                    {{FlatRange{0, 4}, 0, {{0, 2, 4, 1}}}, {FlatRange{8, 4}, 1}}};
+  tabled.tensors = {{manifest.tensors[0].spec, {}, 0}, {manifest.tensors[1].spec, {}, 1}};
+  const Manifest of_rank{.id = manifest.id,
+                         .files = {manifest.files[0], manifest.files[1]},
+                         .tensors = {manifest.tensors[2]}};
+  test::MemoryStore store;
+  return {without_checksum(encode_manifest(tabled).text) + '\0' + encode_tensor_table(tabled),
+          encode_rank_table(of_rank),
+          write_tables(store, of_rank, 1, 2, nullptr),
+          without_checksum(encode_manifest(manifest).text) + '\0',
           without_checksum(with_table.text) + '\0' + with_table.tables.at(0).text,
           encode_report(manifest)};
 }

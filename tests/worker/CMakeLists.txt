@@ -8,3 +8,4 @@ if(MPI_C_FOUND)
   # So that stacks show its functions by name.
   set_target_properties(own_sums PROPERTIES ENABLE_EXPORTS ON)
 endif()
+stepwell_test_program(sharded_job SOURCES sharded_job.cpp LIBRARIES stepwell_worker)

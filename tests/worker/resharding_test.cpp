@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 #include <stepwell/reader.h>
 
+#include <fstream>
 #include <list>
 #include <numeric>
 #include <random>
@@ -11,6 +12,8 @@
 
 namespace stepwell::test {
 namespace {
+
+constexpr int kFineRows = 128;
 
 class Dice {
  public:
@@ -77,7 +80,7 @@ void draw_layout(DrawnTensor& tensor, int ranks, Dice& dice) {
 // Each element tells its tensor, its place in that, and the step.
 std::vector<std::int32_t> values_of(const DrawnTensor& tensor, const Box& box, std::int64_t step) {
   std::vector<std::int32_t> values{
-      static_cast<std::int32_t>((step * 100) + std::stoi(tensor.name))};
+      static_cast<std::int32_t>((step * 1000) + std::stoi(tensor.name))};
   for (std::size_t d = 0; d < tensor.shape.size(); ++d) {
     std::vector<std::int32_t> longer;
     for (const std::int64_t outer : values) {
@@ -113,6 +116,23 @@ void resume_and_save(stepwell::Run& run, int rank, const std::vector<DrawnTensor
   run.finish();
 }
 
+// Tensors in so many rows that the checkpoint has format 2.
+void add_finely_cut(std::vector<DrawnTensor>& model) {
+  for (int i = 0; i < 130; ++i) model.push_back({std::to_string(model.size()), {kFineRows, 1}});
+}
+
+void cut_finely(DrawnTensor& tensor, int ranks) {
+  tensor.how = DrawnTensor::How::kSubset;
+  tensor.boxes.assign(ranks, {});
+  for (int row = 0; row < kFineRows; ++row) tensor.boxes[row % ranks].push_back({{row, 0}, {1, 1}});
+}
+
+int format_of_newest(const std::string& location) {
+  std::ifstream file(RunReader(location).list().back().path + "/manifest.json");
+  const std::string text(std::istreambuf_iterator<char>(file), {});
+  return text.at(text.find("\"format\":") + 9) - '0';
+}
+
 TEST_F(RunTest, AnyLayoutResumesInAnyOther) {
   for (std::uint64_t seed = 0; seed < 12 && !HasFailure(); ++seed) {
     SCOPED_TRACE(fmt::format("seed {}", seed));
@@ -124,15 +144,20 @@ TEST_F(RunTest, AnyLayoutResumesInAnyOther) {
       for (std::int64_t& size : model[i].shape) size = dice.below(12);
       if (i > 0 && dice.below(2) == 0) model[i].shape = model[i - 1].shape;
     }
+    if (seed < 3) add_finely_cut(model);
+    options.checkpoint.shards = seed == 2 ? 1 : 0;
     for (std::int64_t step = 0; step < 4; ++step) {
+      const bool fine = seed < 3 && step != 2;
       const int ranks = 1 + dice.below(6);
       // Few seeds for many tensors, so that some are cut alike.
       const int seeds = dice.below(1000);
       for (DrawnTensor& tensor : model) {
         Dice own(seeds + dice.below(5));
         draw_layout(tensor, ranks, own);
+        if (fine && tensor.shape == Shape{kFineRows, 1}) cut_finely(tensor, ranks);
       }
       job(ranks, [&](Run& run, int rank) { resume_and_save(run, rank, model, step); });
+      EXPECT_EQ(format_of_newest(options.location), fine ? 2 : 1);
     }
     EXPECT_TRUE(RunReader(options.location).verify().problems.empty());
   }

@@ -3,6 +3,7 @@
 #include <netinet/tcp.h>
 #include <sys/ioctl.h>
 
+#include <cstdio>
 #include <deque>
 
 #include "base/env.h"
@@ -209,7 +210,7 @@ class Stream final : public Connection, public std::enable_shared_from_this<Stre
       } catch (const std::exception&) {
         return end(current_error().what());
       }
-      if (frame) on_frame_(std::move(*frame));
+      if (frame) loop_.call([&] { on_frame_(std::move(*frame)); });
     }
   }
 
@@ -291,7 +292,7 @@ void repeat(const std::shared_ptr<Repeater>& repeater) {
   repeater->timer.expires_after(repeater->interval);
   repeater->timer.async_wait([repeater](const SocketError& error) {
     if (error || repeater->loop.stopped) return;
-    repeater->task();
+    repeater->loop.call(repeater->task);
     repeat(repeater);
   });
 }
@@ -305,10 +306,21 @@ std::shared_ptr<Connection> make_connection(EventLoop::Impl& loop, Tcp::socket s
   return {connection, [stream](Connection*) mutable { std::exchange(stream, {})->close(); }};
 }
 
-EventLoop::EventLoop() : impl_(std::make_unique<Impl>()) {
-  impl_->thread = start_quiet_thread([&io = impl_->io] {
+void EventLoop::Impl::report_exception() const noexcept {
+  try {
+    if (on_exception) return on_exception();
+    Logger().write(LogLevel::kError, current_error().what());
+  } catch (...) {
+    // With no memory even for that, the job's deadlines are what is left.
+    (void)std::fputs("stepwell: the control thread cannot report a failure\n", stderr);
+  }
+}
+
+EventLoop::EventLoop(std::function<void()> on_exception) : impl_(std::make_unique<Impl>()) {
+  impl_->on_exception = std::move(on_exception);
+  impl_->thread = start_quiet_thread([&loop = *impl_] {
     pthread_setname_np(pthread_self(), "stepwell-ctl");
-    io.run();
+    while (!loop.io.stopped()) loop.call([&] { loop.io.run(); });
   });
 }
 

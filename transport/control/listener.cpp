@@ -245,7 +245,10 @@ class Listener::Impl : public std::enable_shared_from_this<Impl> {
     asio::write(caller->socket, asio::buffer(proof::kWelcome), error);
     if (error) return drop(caller);
     leave_queue(*caller);
-    on_connection_(make_connection(loop_, std::move(caller->socket)), std::move(caller->greeting));
+    loop_.call([&] {
+      on_connection_(make_connection(loop_, std::move(caller->socket)),
+                     std::move(caller->greeting));
+    });
   }
 
   EventLoop::Impl& loop_;

@@ -33,6 +33,19 @@ struct EventLoop::Impl {
   asio::executor_work_guard<asio::io_context::executor_type> keep_running{io.get_executor()};
   std::mutex stop_mutex;
   std::thread thread;
+
+  std::function<void()> on_exception;
+
+  // Calls one of the user's handlers, so that what should follow it still does if it throws.
+  template <typename Handler>
+  void call(const Handler& handler) noexcept {
+    try {
+      handler();
+    } catch (...) {
+      report_exception();
+    }
+  }
+  void report_exception() const noexcept;
 };
 
 // A forked child that kept a copy of the socket would hide this process's death from its peer.

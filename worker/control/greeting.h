@@ -13,9 +13,9 @@ struct Greeting {
   int rank = 0;
   std::string host;
   int witness_port = 0;
-  int relayed_store = -1;  // which store a relay connection is for; -1 on the control connection
+  int reserved = -1;
 };
 STEPWELL_WIRE_FIELDS(Greeting, it.protocol, it.version, it.rank, it.host, it.witness_port,
-                     it.relayed_store)
+                     it.reserved)
 
 }  // namespace stepwell

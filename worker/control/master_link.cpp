@@ -47,8 +47,7 @@ MasterLink::MasterLink(Context context, int ranks, bool one_host)
   master_.joined(0, host_name(), now());
   if (ranks == 1) return;
   listener_ = std::make_unique<Listener>(
-      context_.loop, one_host ? Listener::Scope::kLoopback : Listener::Scope::kAllInterfaces,
-      2 * ranks,
+      context_.loop, one_host ? Listener::Scope::kLoopback : Listener::Scope::kAllInterfaces, ranks,
       [this](const std::shared_ptr<Connection>& connection, const std::string& greeting) {
         accept(connection, greeting);
         perform_actions();
@@ -77,10 +76,6 @@ void MasterLink::answer_round(std::vector<std::string> payloads) {
       perform(send);
     }
   });
-}
-
-void MasterLink::offer_store(int index, std::shared_ptr<Store> store) {
-  post([this, index, store = std::move(store)] { stores_[index] = store; });
 }
 
 void MasterLink::own_run(std::shared_ptr<Store> store, const entry::Claim& claim,
@@ -160,9 +155,7 @@ void MasterLink::accept(const std::shared_ptr<Connection>& connection,
   const auto greeting = wire::decode<Greeting>(greeting_bytes);
   const bool known = greeting && greeting->rank > 0 &&
                      static_cast<std::size_t>(greeting->rank) < connections_.size();
-  if (known && stores_.contains(greeting->relayed_store)) {
-    context_.relays.serve(connection, stores_[greeting->relayed_store]);
-  } else if (known && !connections_[static_cast<std::size_t>(greeting->rank)]) {
+  if (known && !connections_[static_cast<std::size_t>(greeting->rank)]) {
     admit(connection, *greeting);
   } else {
     connection->close();
@@ -273,9 +266,16 @@ void MasterLink::release_ranks() {
 }
 
 void MasterLink::perform_actions() {
+  // The actions after one that throws may be what ends the job.
+  std::exception_ptr failure;
   for (Action& next : master_.take_actions()) {
-    std::visit([this](auto& alternative) { perform(alternative); }, next);
+    try {
+      std::visit([this](auto& alternative) { perform(alternative); }, next);
+    } catch (...) {
+      if (!failure) failure = std::current_exception();
+    }
   }
+  if (failure) std::rethrow_exception(failure);
 }
 
 void MasterLink::perform(action::Send& send) {

@@ -4,10 +4,10 @@
 #include <memory>
 
 #include "coordinator/master.h"
+#include "transport/control.h"
 #include "worker/control/greeting.h"
 #include "worker/control/mailbox.h"
 #include "worker/control/owner_duties.h"
-#include "worker/control/relay.h"
 #include "worker/curves/pace_meter.h"
 #include "worker/curves/recorder.h"
 #include "worker/curves/stack_requests.h"
@@ -29,7 +29,6 @@ class MasterLink {
     EventLoop& loop;
     Poster post;
     Mailbox& mailbox;
-    Relays& relays;
     std::function<void(ToRank)> deliver_locally;
   };
 
@@ -40,7 +39,6 @@ class MasterLink {
 
   void receive_locally(ToMaster message);
   void answer_round(std::vector<std::string> payloads);  // by rank, or one for all
-  void offer_store(int index, std::shared_ptr<Store> store);
   void own_run(std::shared_ptr<Store> store, const entry::Claim& claim,
                std::shared_ptr<Recorder> recorder);
   void begin_training(TrainingSetup setup, std::int64_t step);
@@ -86,7 +84,6 @@ class MasterLink {
   std::vector<std::shared_ptr<Connection>> connections_;  // by rank
   std::atomic<std::size_t> joined_ = 1;
   to_rank::Witnesses witnesses_;
-  std::map<int, std::shared_ptr<Store>> stores_;
   std::optional<Instant> release_by_;
   bool released_ = false;
   std::shared_ptr<OwnerDuties> owner_;

@@ -15,6 +15,14 @@ constexpr Duration kFlushTimeout = 1s;
 constexpr Duration kStuckGrace = 2s;
 constexpr Duration kLeastConnectTimeout = 10s;
 
+constexpr std::string_view kForwards = "forwards";  // as a greeting
+
+int checked_size(const Communicator& group) {
+  if (group.size() <= kMaxRanksInJob) return group.size();
+  throw invalid("the job has {} ranks, and the limit is {}; give each rank more of the work",
+                group.size(), kMaxRanksInJob);
+}
+
 std::string signal_name(int signal) {
   const char* name = sigabbrev_np(signal);
   return name != nullptr ? fmt::format("SIG{}", name) : fmt::format("signal {}", signal);
@@ -38,7 +46,8 @@ LogSink never_throwing(LogSink sink) {
 RankLink::RankLink(Communicator& group, const RunOptions& options, const StopSignals& signals)
     : options_(options),
       rank_(group.rank()),
-      size_(group.size()),
+      size_(checked_size(group)),
+      one_host_(group.one_host()),
       times_(options.timeouts.rank, size_),
       log_(never_throwing(options.log)),
       interrupted_(std::make_shared<std::atomic<bool>>(false)),
@@ -48,12 +57,13 @@ RankLink::RankLink(Communicator& group, const RunOptions& options, const StopSig
                        })),
       signals_(signals),
       mailbox_(options.interrupted),
+      loop_([this] { send_(to_master::Failure{own_problem()}); }),
       post_([this](std::function<void()> task) { loop_.post(std::move(task)); }),
       send_([this](ToMaster message) {
         if (master_) {
           master_->receive_locally(std::move(message));
         } else {
-          connection_->send(encode(message));
+          send_to_master(message);
         }
       }),
       report_([this](to_master::ShardsWritten written, ReplicaHashesByGroup hashes) {
@@ -87,7 +97,7 @@ void RankLink::join(Communicator& group) {
   std::string message;
   if (rank_ == 0) {
     master_ = std::make_unique<MasterLink>(
-        MasterLink::Context{options_, env_, loop_, post_, mailbox_, relays_,
+        MasterLink::Context{options_, env_, loop_, post_, mailbox_,
                             [this](ToRank to_rank) { receive(std::move(to_rank)); }},
         size_, group.one_host());
     start_ticking();
@@ -191,8 +201,26 @@ std::string RankLink::scatter(std::string_view what, std::string part, const Ans
   return *mailbox_.await(&Rank::take_round_answer);
 }
 
-std::shared_ptr<Store> RankLink::relayed_store(int index, std::string url) {
-  return relays_.use(connect_to_master({.relayed_store = index}), std::move(url));
+std::string RankLink::offer_store(std::shared_ptr<Store> store, int callers) {
+  store_listeners_.push_back(std::make_unique<Listener>(
+      loop_, one_host_ ? Listener::Scope::kLoopback : Listener::Scope::kAllInterfaces, callers,
+      [this, store = std::move(store)](const auto& connection, const std::string& greeting) {
+        relays_.serve(connection, store, greeting == kForwards);
+      }));
+  return store_listeners_.back()->invitation().encode();
+}
+
+std::shared_ptr<Store> RankLink::relayed_store(const std::string& invitation, std::string url,
+                                               bool forwards) {
+  try {
+    return relays_.use(
+        connect(loop_, Invitation::decode(invitation), forwards ? std::string(kForwards) : "",
+                std::max(options_.timeouts.rank, kLeastConnectTimeout)),
+        std::move(url));
+  } catch (const Error& error) {
+    throw make_error(error.code(), "cannot reach the rank that is to relay storage: {}",
+                     error.what());
+  }
 }
 
 Error RankLink::fail(const Error& error, bool blame_this_rank) {
@@ -206,6 +234,24 @@ Error RankLink::fail(const Error& error, bool blame_this_rank) {
   if (!mailbox_.failed()) send_(to_master::Failure{problem});
   mailbox_.await_end(options_.timeouts.rank + kLeastConnectTimeout);
   return mailbox_.failed() ? mailbox_.failure() : Error(problem.code, problem.message);
+}
+
+Problem RankLink::own_problem() const {
+  const Error error = current_error();
+  return {
+      error.code(),
+      fmt::format("rank {} ({}) failed in the background: {}", rank_, host_name(), error.what()),
+      {rank_}};
+}
+
+// Any thread may send, and none of them can deal with a message that is too long.
+void RankLink::send_to_master(const ToMaster& message) {
+  if (!connection_) return;
+  try {
+    connection_->send(encode(message));
+  } catch (...) {
+    connection_->send(encode(to_master::Failure{own_problem()}));
+  }
 }
 
 void RankLink::report_progress() {

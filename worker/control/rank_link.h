@@ -5,9 +5,12 @@
 #include "transport/communicator.h"
 #include "worker/control/master_link.h"
 #include "worker/control/master_watch.h"
+#include "worker/control/relay.h"
 #include "worker/inspection/inspector.h"
 
 namespace stepwell {
+
+inline constexpr int kMaxRanksInJob = 65536;
 
 // An error of the job as a whole, for which no rank is to blame.
 class JobError : public Error {
@@ -55,8 +58,12 @@ class RankLink {
   // The same with a result for each rank, or one for all.
   std::string scatter(std::string_view what, std::string part, const Answers& answers);
 
-  // The store that rank 0 offers as `index`, reached through rank 0.
-  [[nodiscard]] std::shared_ptr<Store> relayed_store(int index, std::string url);
+  // Lets so many other ranks use `store` until the job ends. Returns their invitation, a secret.
+  [[nodiscard]] std::string offer_store(std::shared_ptr<Store> store, int callers);
+
+  // See Relays::serve for `forwards`.
+  [[nodiscard]] std::shared_ptr<Store> relayed_store(const std::string& invitation, std::string url,
+                                                     bool forwards);
 
   // Ends the job, unless it has already failed, and returns the job's failure.
   [[nodiscard]] Error fail(const Error& error, bool blame_this_rank);
@@ -65,6 +72,8 @@ class RankLink {
   void join(Communicator& group);
   [[nodiscard]] std::shared_ptr<Connection> connect_to_master(Greeting greeting);
   void listen_to_master();
+  [[nodiscard]] Problem own_problem() const;  // of the exception being handled
+  void send_to_master(const ToMaster& message);
   void report_progress();
   void tick();
   void receive(ToRank message);
@@ -78,6 +87,7 @@ class RankLink {
   const RunOptions& options_;
   int rank_;
   int size_;
+  bool one_host_;
   PulseTimes times_;
   Revocable<LogLevel, std::string_view> log_;
   std::shared_ptr<std::atomic<bool>> interrupted_;
@@ -94,6 +104,7 @@ class RankLink {
   std::unique_ptr<MasterLink> master_;
   Invitation invitation_;
   std::unique_ptr<Listener> witness_;
+  std::vector<std::unique_ptr<Listener>> store_listeners_;
   std::shared_ptr<Connection> connection_;
 
   // The control thread's own.

@@ -76,7 +76,7 @@ class RelayChannel : public std::enable_shared_from_this<RelayChannel> {
   relay::Frame receive() {
     std::unique_lock lock(mutex_);
     arrived_.wait(lock, [&] { return !frames_.empty() || !connection_; });
-    if (!connection_) throw Error(ErrorCode::kStorage, "the relay through rank 0 is closed");
+    if (!connection_) throw Error(ErrorCode::kStorage, "the relay through another rank is closed");
     relay::Frame frame = std::move(frames_.front());
     frames_.pop_front();
     return frame;
@@ -198,14 +198,7 @@ class RelayStore final : public Store {
   }
 
   std::optional<std::string> read(std::string_view key, std::uint64_t limit) override {
-    const auto source = open(key);
-    if (!source) return std::nullopt;
-    if (source->size() > limit) {
-      throw make_error(ErrorCode::kDamaged, "{} is longer than {}", url(key), format_bytes(limit));
-    }
-    std::string content(source->size(), '\0');
-    source->read_at(0, std::as_writable_bytes(std::span(content)));
-    return content;
+    return read_whole(*this, key, limit);
   }
 
   void remove(const std::vector<std::string>& keys) override { call(*channel_, Remove{keys}); }
@@ -257,9 +250,10 @@ void Relays::close() {
   for (const auto& channel : channels_) channel->close();
 }
 
-void Relays::serve(const std::shared_ptr<Connection>& connection, std::shared_ptr<Store> store) {
+void Relays::serve(const std::shared_ptr<Connection>& connection, std::shared_ptr<Store> store,
+                   bool forwards) {
   const std::lock_guard lock(mutex_);
-  auto& server = servers_[channels_.size() % servers_.size()];
+  auto& server = forwards ? own_servers_.emplace_back() : servers_[served_++ % servers_.size()];
   if (!server) server = std::make_unique<TaskThread>();
   const auto& channel = channels_.emplace_back(std::make_shared<RelayChannel>(connection));
   channel->start([thread = server.get(), weak = std::weak_ptr(channel),

@@ -1,13 +1,18 @@
 #include "worker/layout/job_layout.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/text.h"
 #include "coordinator/handshake.h"
+#include "storage/run/checkpoint/grid.h"
 
 namespace stepwell {
 namespace {
+
+// Their entries would bring a manifest near its limit.
+constexpr std::uint64_t kMaxListedPerRankValues = std::uint64_t{1} << 22U;
 
 template <typename T>
 const T& of_rank(const std::vector<T>& values, int rank) {
@@ -31,17 +36,18 @@ JobLayout::JobLayout(Roster roster, const std::vector<HoldingsSummary>& summarie
     subsets_ = subsets_ || summary.subset;
     lists.push_back(summary.list_hash);
     boxes += summary.boxes;
+    per_rank_values_ += summary.per_rank_values;
   }
   for (std::vector<int>& ranks : group_ranks(lists)) {
     boxes += of_rank(summaries, ranks.front()).tensors;
     kinds_.push_back({std::move(ranks)});
   }
   if (boxes > kMaxBoxesInJob) {
-    throw make_error(ErrorCode::kInvalid,
-                     "the ranks hold {} distinct boxes between them, and the limit is {}; tensors "
-                     "of one type and shape count once if they are cut alike, so cut more of them "
-                     "alike, or into fewer boxes",
-                     boxes, kMaxBoxesInJob);
+    throw invalid(
+        "the ranks hold {} distinct boxes between them, and the limit is {}; tensors "
+        "of one type and shape count once if they are cut alike, so cut more of them "
+        "alike, or into fewer boxes",
+        boxes, kMaxBoxesInJob);
   }
 }
 
@@ -59,7 +65,10 @@ std::vector<Assignment> JobLayout::assign(const std::vector<Holdings>& holdings)
   check_aliases(tensors);
   find_families(tensors, holdings);
   deal_turns();
-  std::vector<Assignment> assignments(holdings.size(), {subsets_, subsets_ || binding_});
+  const bool tabled = needs_tables();
+  if (tabled) tile(tensors);
+  std::vector<Assignment> assignments(holdings.size(),
+                                      {subsets_, subsets_ || binding_ || tabled, tabled});
   for (const Kind& kind : kinds_) assign_kind(kind, tensors, holdings, assignments);
   return assignments;
 }
@@ -158,6 +167,42 @@ void JobLayout::deal_turns() {
   for (Family* family : shared) {
     std::int64_t& turn = turns[family->boxes.begin()->second.group];
     family->first_turn = std::exchange(turn, turn + family->tensors);
+  }
+}
+
+bool JobLayout::needs_tables() const {
+  std::uint64_t pieces = 0;
+  for (const Family& family : families_) {
+    if (family.boxes.size() > 1)
+      pieces += family.boxes.size() * static_cast<std::uint64_t>(family.tensors);
+  }
+  return pieces > kMaxListedPieces || per_rank_values_ > kMaxListedPerRankValues;
+}
+
+void JobLayout::tile(const Tensors& tensors) {
+  std::vector<std::int64_t> seen(families_.size());
+  // After how many tensors a family's turns repeat.
+  std::vector<std::int64_t> periods(families_.size(), 1);
+  for (std::size_t i = 0; i < families_.size(); ++i) {
+    for (const auto& [region, box] : families_[i].boxes) {
+      if (box.group == 0 || periods[i] >= families_[i].tensors) continue;
+      periods[i] = std::lcm(periods[i], std::ssize(box.holders));
+    }
+  }
+  std::map<std::pair<std::size_t, std::int64_t>, std::size_t> tilings;  // by family and turn
+  for (const auto& [name, tensor] : tensors) {
+    const Family& family = families_[tensor.family];
+    const std::int64_t turn = family.first_turn + (seen[tensor.family]++ % periods[tensor.family]);
+    const auto [tiling, is_new] = tilings.try_emplace({tensor.family, turn}, tilings.size());
+    tiled_.tensors.push_back({tensor.first->spec, {}, tiling->second});
+    if (!is_new) continue;
+    std::vector<SavedRegion> pieces;
+    pieces.reserve(family.boxes.size());
+    for (const auto& [region, box] : family.boxes) {
+      const std::int64_t position = box.group == 0 ? 0 : turn % std::ssize(box.holders);
+      pieces.push_back({region, box.holders[static_cast<std::size_t>(position)]});
+    }
+    tiled_.tilings.push_back(make_tiling(pieces));
   }
 }
 

@@ -21,6 +21,9 @@ class JobLayout {
   // boxes leave a gap or overlap.
   [[nodiscard]] std::vector<Assignment> assign(const std::vector<Holdings>& holdings);
 
+  // After that, for format 2: the tensors, with tilings that say who saves what.
+  [[nodiscard]] Manifest take_tiled() { return std::move(tiled_); }
+
  private:
   // Ranks with equal lists of tensors.
   struct Kind {
@@ -53,6 +56,8 @@ class JobLayout {
   void find_families(Tensors& tensors, const std::vector<Holdings>& holdings);
   [[nodiscard]] Family find_holders(const Tensor& tensor, const std::vector<Holdings>& holdings);
   void deal_turns();
+  [[nodiscard]] bool needs_tables() const;
+  void tile(const Tensors& tensors);
   void assign_kind(const Kind& kind, const Tensors& tensors, const std::vector<Holdings>& holdings,
                    std::vector<Assignment>& assignments) const;
   [[nodiscard]] int first_rank(const Tensor& tensor) const;
@@ -61,6 +66,8 @@ class JobLayout {
   bool changed_ = false;
   bool subsets_ = false;
   bool binding_ = false;
+  std::uint64_t per_rank_values_ = 0;
+  Manifest tiled_;
   std::vector<Kind> kinds_;
   std::vector<Family> families_;
   std::map<std::vector<int>, int> groups_;

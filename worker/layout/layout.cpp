@@ -17,8 +17,10 @@ void Layout::agree() {
       link_, kWhat, own_.summary(),
       [&](const std::vector<HoldingsSummary>& all) { return job.emplace(roster_, all).wanted(); });
   if (wanted == HoldingsWanted::kNothing) return;
-  own_.adopt(scatter_round(link_, kWhat, own_.holdings(wanted),
-                           [&](const std::vector<Holdings>& all) { return job->assign(all); }));
+  Assignment assignment =
+      scatter_round(link_, kWhat, own_.holdings(wanted),
+                    [&](const std::vector<Holdings>& all) { return job->assign(all); });
+  own_.adopt(std::move(assignment), job ? job->take_tiled() : Manifest{});
   ++agreements_;
 }
 

@@ -29,6 +29,7 @@ struct HoldingsSummary {
   std::string list_hash;
   std::uint64_t tensors = 0;
   std::uint64_t boxes = 0;
+  std::uint64_t per_rank_values = 0;
 };
 
 // What a rank is to send after its summary.
@@ -51,6 +52,7 @@ struct FamilyPlaces {
 struct Assignment {
   bool subsets = false;  // some rank has declared one
   bool binding = false;  // otherwise each rank saves all its boxes, and may move them unannounced
+  bool tabled = false;   // checkpoints have format 2
 
   // A tensor's family has the number of its cut, unless `other_families` lists the tensor.
   std::vector<FamilyPlaces> families;
@@ -65,9 +67,10 @@ STEPWELL_WIRE_FIELDS(FlatRange, it.begin, it.count)
 STEPWELL_WIRE_FIELDS(HeldTensor, it.spec.name, it.spec.dtype, it.spec.shape, it.spec.section,
                      it.spec.aliases, it.subset, it.may_differ, it.cut)
 STEPWELL_WIRE_FIELDS(Holdings, it.cuts, it.tensors)
-STEPWELL_WIRE_FIELDS(HoldingsSummary, it.changed, it.subset, it.list_hash, it.tensors, it.boxes)
+STEPWELL_WIRE_FIELDS(HoldingsSummary, it.changed, it.subset, it.list_hash, it.tensors, it.boxes,
+                     it.per_rank_values)
 STEPWELL_WIRE_FIELDS(HolderPlace, it.group, it.position, it.holders)
 STEPWELL_WIRE_FIELDS(FamilyPlaces, it.first_turn, it.places)
-STEPWELL_WIRE_FIELDS(Assignment, it.subsets, it.binding, it.families, it.other_families)
+STEPWELL_WIRE_FIELDS(Assignment, it.subsets, it.binding, it.tabled, it.families, it.other_families)
 
 }  // namespace stepwell

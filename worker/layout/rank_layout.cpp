@@ -71,6 +71,8 @@ void RankLayout::refresh() {
 
 HoldingsSummary RankLayout::summary() const {
   HoldingsSummary summary = summary_;
+  summary.per_rank_values = static_cast<std::uint64_t>(std::ranges::count_if(
+      unshared_, [](const Tracked* tensor) { return tensor->spec.per_rank.has_value(); }));
   summary.changed = hash_ != agreed_hash_ || common_names_changed();
   summary.subset = summary.subset || assignment_.subsets;
   return summary;
@@ -80,7 +82,8 @@ Holdings RankLayout::holdings(HoldingsWanted wanted) const {
   return wanted == HoldingsWanted::kAll ? holdings_ : Holdings{holdings_.cuts};
 }
 
-void RankLayout::adopt(Assignment assignment) {
+void RankLayout::adopt(Assignment assignment, Manifest tiled) {
+  tiled_ = assignment.tabled ? std::make_shared<Manifest>(std::move(tiled)) : nullptr;
   assignment_ = std::move(assignment);
   agreed_hash_ = hash_;
   agreed_common_hash_ = common_hash_;
@@ -88,7 +91,8 @@ void RankLayout::adopt(Assignment assignment) {
 
 Duties RankLayout::duties() const {
   STEPWELL_CHECK(changes_ == state_.changes() && fits_agreement());
-  Duties duties{.saved = unshared_, .subsets = assignment_.subsets};
+  Duties duties{.saved = unshared_, .subsets = assignment_.subsets, .tiled = tiled_};
+  std::map<int, std::vector<const Tracked*>> saved_for;  // by group
   std::vector<std::int64_t> seen(assignment_.families.size());
   for (std::size_t i = 0; i < boxes_.size(); ++i) {
     if (!assignment_.binding) {
@@ -105,11 +109,16 @@ Duties RankLayout::duties() const {
       // Slices belong to one rank each.
       const auto [group, position, holders] =
           box->own_ranges ? HolderPlace{} : family.places.at(region);
-      if (turn % holders == position) duties.saved.push_back(box);
+      if (turn % holders == position) (group == 0 ? duties.saved : saved_for[group]).push_back(box);
       if (group == 0) continue;
       duties.compared[group].holders = holders;
       duties.compared[group].boxes.push_back(box);
     }
+  }
+  // Other holders read these at a resume, a block at a time, so they lie together behind the
+  // header.
+  for (const auto& [group, boxes] : saved_for) {
+    duties.saved.insert(duties.saved.begin(), boxes.begin(), boxes.end());
   }
   return duties;
 }

@@ -16,6 +16,9 @@ struct Duties {
   std::vector<const Tracked*> saved;
   std::map<int, SharedBoxes> compared;  // by group
   bool subsets = false;                 // other ranks may have other names
+
+  // Set for format 2. On rank 0 it has the tensors and tilings of all but the replicated ones.
+  std::shared_ptr<const Manifest> tiled{};
 };
 
 // What one rank holds, and what was agreed about it.
@@ -40,7 +43,7 @@ class RankLayout {
 
   [[nodiscard]] HoldingsSummary summary() const;
   [[nodiscard]] Holdings holdings(HoldingsWanted wanted) const;
-  void adopt(Assignment assignment);
+  void adopt(Assignment assignment, Manifest tiled = {});
 
   [[nodiscard]] Duties duties() const;
 
@@ -56,6 +59,7 @@ class RankLayout {
   Hash common_hash_;
 
   Assignment assignment_;
+  std::shared_ptr<const Manifest> tiled_;
   Hash agreed_hash_;
   Hash agreed_common_hash_;
 };

@@ -3,7 +3,6 @@
 #include <malloc.h>
 
 #include "base/error.h"
-#include "storage/run/checkpoint/manifest_json.h"
 #include "storage/run/checkpoint/seal.h"
 #include "storage/run/ownership/settle.h"
 
@@ -44,7 +43,7 @@ struct Saver::Shards {
       return result;
     }
     try {
-      result.report = encode_report(snapshot.write(store, id, extras, last_was_published));
+      result.report = snapshot.write(store, id, extras, last_was_published);
     } catch (...) {
       const std::optional<Error>& nan = snapshot.nan();
       result.fatal = nan.has_value();

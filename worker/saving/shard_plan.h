@@ -15,10 +15,16 @@ class ShardPlan {
 
   // With fewer shards than ranks, the shares go round with the writer.
   [[nodiscard]] std::size_t shares() const { return shares_.size(); }
-  [[nodiscard]] bool goes_round() const { return std::ssize(shares_) < ranks_; }
+  [[nodiscard]] bool goes_round() const { return goes_round_; }
 
   // For the rank that is `slot` places after the first with a share.
   [[nodiscard]] std::vector<ShardFile> files(std::size_t slot, const FrozenTensors& frozen) const;
+
+  [[nodiscard]] bool tabled() const { return tiled_ != nullptr; }
+
+  // Format 2, on rank 0: every tensor but the per-rank values, with tilings that say who saves what
+  // when `first_rank` has the first share.
+  [[nodiscard]] Manifest tiled(int first_rank) const;
 
   // A file of frozen tensors is closed once it has this many bytes, so that buckets can copy it.
   static constexpr std::uint64_t kFrozenFileBytes = kGiB;
@@ -37,6 +43,8 @@ class ShardPlan {
   std::set<Section> on_every_rank_;         // sections for which every rank writes a file
   std::vector<std::vector<Share>> shares_;  // by slot
   int ranks_;
+  bool goes_round_;
+  std::shared_ptr<const Manifest> tiled_;
 };
 
 }  // namespace stepwell

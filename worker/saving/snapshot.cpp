@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "storage/run/checkpoint/manifest_json.h"
+#include "storage/run/checkpoint/short_report.h"
 #include "worker/saving/nan_scan.h"
 
 namespace stepwell {
@@ -55,6 +57,8 @@ Snapshot::Snapshot(const TrackedState& state, const Duties& duties, int rank, in
 
 void Snapshot::retarget(const Duties& duties) {
   plan_.emplace(state_.all(), duties, ranks_, options_.shards);
+  tabled_ = plan_->tabled();
+  tiled_.reset();
   plan_files();
 }
 
@@ -124,6 +128,9 @@ Snapshot::Left Snapshot::capture(int writer, bool leave_guarded) {
       static_cast<std::size_t>(plan_->goes_round() ? (rank_ - writer + ranks_) % ranks_ : rank_);
   if (std::exchange(frozen_changed_, false)) plan_files();
   if (std::exchange(slot_, slot) != slot) adopt(plan_->files(slot, frozen_));
+  if (tabled_ && rank_ == 0 && (!tiled_ || plan_->goes_round())) {
+    tiled_ = plan_->tiled(plan_->goes_round() ? writer : 0);
+  }
   if (streams_) reader_.open(state_);
   Left left{.on_gpu = gpu_copies_};
   for (std::size_t i = 0; i < images_.size(); ++i) {
@@ -172,8 +179,8 @@ void Snapshot::refuse_nan(const ShardFile& file, std::uint64_t offset, Bytes blo
   }
 }
 
-Manifest Snapshot::write(Store& store, const CheckpointId& id, const CheckpointExtras& extras,
-                         bool last_was_published) {
+std::string Snapshot::write(Store& store, const CheckpointId& id, const CheckpointExtras& extras,
+                            bool last_was_published) {
   std::vector<std::unique_ptr<ByteSource>> contents;
   std::vector<ShardImage> images;
   for (std::size_t i = 0; i < files_.size(); ++i) {
@@ -201,7 +208,8 @@ Manifest Snapshot::write(Store& store, const CheckpointId& id, const CheckpointE
       images_[i].stable_hashes = part.files[i].blocks;
     }
   }
-  return part;
+  if (!tabled_) return encode_report(part);
+  return write_tables(store, std::move(part), rank_, ranks_, tiled_ ? &*tiled_ : nullptr);
 }
 
 }  // namespace stepwell

@@ -40,9 +40,9 @@ class Snapshot {
   // After `write` has failed: the NaN that it met, whatever else went wrong meanwhile.
   [[nodiscard]] const std::optional<Error>& nan() const { return nan_; }
 
-  // Returns this rank's part of the manifest.
-  [[nodiscard]] Manifest write(Store& store, const CheckpointId& id, const CheckpointExtras& extras,
-                               bool last_was_published);
+  // Returns this rank's report for the writer.
+  [[nodiscard]] std::string write(Store& store, const CheckpointId& id,
+                                  const CheckpointExtras& extras, bool last_was_published);
 
  private:
   // A file's place in the buffer, and the copies on the host that fill it.
@@ -76,6 +76,8 @@ class Snapshot {
   std::optional<Error> nan_;
 
   std::size_t slot_ = 0;
+  bool tabled_ = false;
+  std::optional<Manifest> tiled_;  // on rank 0, for format 2
   std::vector<ShardFile> files_;
   std::map<std::string, FileEntry> last_written_;  // by the hash of the header
   std::shared_ptr<PageBuffer> buffer_ = std::make_shared<PageBuffer>();

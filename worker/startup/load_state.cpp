@@ -102,13 +102,7 @@ std::vector<std::string> load_state(CheckpointReader& reader, SharedRestore& res
   }
 
   restore.read(reader, targets, state.stream());
-  if (!request.model_only) {
-    const auto stride = static_cast<std::size_t>(request.ranks);
-    for (auto file = static_cast<std::size_t>(request.rank); file < manifest.files.size();
-         file += stride) {
-      reader.verify_file(file);
-    }
-  }
+  if (!request.model_only) restore.verify(reader);
   return fit.differences;
 }
 

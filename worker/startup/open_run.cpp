@@ -22,15 +22,13 @@ namespace {
 
 using Candidate = StartingPoint::Candidate;
 
-constexpr int kOwnRun = 0;
-constexpr int kOtherRun = 1;
+constexpr Duration kBlameWait = std::chrono::seconds(2);
 
 class Opening {
  public:
-  Opening(RankLink& link, Communicator& group, std::shared_ptr<Store> store, const Roster& roster,
+  Opening(RankLink& link, std::shared_ptr<Store> store, const Roster& roster,
           const TrackedState& state, bool subsets, const BeforeRestore& before_restore)
       : link_(link),
-        group_(group),
         options_(link.options()),
         env_(link.env()),
         roster_(roster),
@@ -50,13 +48,11 @@ class Opening {
     SaveDestination& destination = opened_.destination;
     destination.run_id = claimed.run_id;
     opened_.start.owner = claimed.owner;
-    url_ = claimed.url;
-
-    const std::string blindness = link_.rank() == 0 ? "" : why_not_visible();
-    if (!blindness.empty()) destination.store = link_.relayed_store(kOwnRun, claimed.url);
-    opened_.start.first_writer =
-        typed_round(link_, "looking for the run's storage", blindness,
-                    [&](const std::vector<std::string>& all) { return choose_writers(all); });
+    own_ = {destination.store, link_.rank() == 0 ? "" : why_not_visible(), claimed.url};
+    own_access_ = reach_store(link_, roster_, own_);
+    destination.store = own_access_.store;
+    opened_.start.first_writer = typed_round(link_, "choosing the writers", true,
+                                             [&](const auto& /*all*/) { return choose_writers(); });
     restore();
     return std::move(opened_);
   }
@@ -95,11 +91,7 @@ class Opening {
     opened_.destination.recorder = std::make_shared<Recorder>(
         store, env_, std::move(past), log_->state(), options_.steps, options_.timeouts.rank);
     link_.master().own_run(store, claim, opened_.destination.recorder);
-    link_.master().offer_store(kOwnRun, store);
     starting_point_->plan(log_->state());
-    if (const auto& other = starting_point_->other_store()) {
-      link_.master().offer_store(kOtherRun, other);
-    }
     return {log_->state().run_id, claim.owner, store->url("")};
   }
 
@@ -126,16 +118,11 @@ class Opening {
     }
   }
 
-  int choose_writers(const std::vector<std::string>& blindness) {
+  int choose_writers() {
     TrainingSetup& setup = opened_.setup;
-    std::vector<int> blind;
-    for (std::size_t rank = 0; rank < blindness.size(); ++rank) {
-      (blindness[rank].empty() ? setup.writers : blind).push_back(static_cast<int>(rank));
-    }
-    if (!blind.empty()) {
-      env_.log.info("{} cannot see {} ({}), so shards go through {}", roster_.name(blind),
-                    opened_.destination.store->url(""),
-                    blindness[static_cast<std::size_t>(blind.front())], roster_.name(0));
+    setup.writers = own_access_.reaching;
+    if (!own_access_.cut_off.empty()) {
+      env_.log.info("{}, so shards go through {}", own_access_.cut_off, own_access_.relays);
     }
     setup.writer_turn = log_->state().published_count;
     return Election(setup.writers, setup.writer_turn).favourite();
@@ -178,13 +165,12 @@ class Opening {
   // could not be read may be perfectly good.
   std::string load(const Candidate& candidate) {
     const bool own = candidate.other_run.empty();
-    const std::string& url = own ? url_ : candidate.other_run;
-    SharedRestore restore(link_, group_, own ? opened_.destination.store : other_store(candidate),
-                          !url.starts_with('/'));
+    SharedRestore restore(link_, reach(candidate));
     JointFit joint_fit(link_);
     std::string damage;
     try {
-      CheckpointReader reader(restore.store(), env_, candidate.id, candidate.manifest_hash);
+      CheckpointReader reader(restore.store(), env_, candidate.id, candidate.manifest_hash,
+                              CheckpointReader::ForRank{link_.rank(), link_.size()});
       const auto skipped = load_state(reader, restore, state_,
                                       {link_.rank(), link_.size(), !own, options_.allow_change,
                                        before_restore_, subsets_ ? &joint_fit : nullptr});
@@ -194,6 +180,10 @@ class Opening {
       if (own) opened_.metadata = reader.manifest().metadata;
     } catch (const Error& error) {
       if (error.code() == ErrorCode::kMismatch) throw JobError(error);
+      // A relay ends with its rank, and then the master knows better whom to name.
+      if (error.code() == ErrorCode::kStorage && !restore.store()->is_local() && link_.size() > 1) {
+        link_.mailbox().await_end(std::min<Duration>(options_.timeouts.rank / 2, kBlameWait));
+      }
       if (error.code() != ErrorCode::kDamaged) throw;
       damage = error.what();
     }
@@ -202,22 +192,32 @@ class Opening {
     return damage;
   }
 
-  std::shared_ptr<Store> other_store(const Candidate& candidate) {
-    if (link_.rank() == 0) return starting_point_->other_store();
-    std::string blindness = "not a shared disk";
-    try {
-      auto store = open_store(candidate.other_run, env_);
-      if (store->size(candidate.id.folder() + "/manifest.json")) return store;
-    } catch (const Error& error) {
-      blindness = error.what();
+  StoreAccess reach(const Candidate& candidate) {
+    const bool own = candidate.other_run.empty();
+    const bool bucket = !(own ? own_.url : candidate.other_run).starts_with('/');
+    if (own && !bucket) return own_access_;
+    StoreAccess access = reach_store(link_, roster_, own ? own_ : view_of_other_run(candidate),
+                                     bucket, SharedRestore::bytes_to_keep(link_.size()));
+    if (!own && !access.cut_off.empty()) {
+      env_.log.info("{}, so it is read through {}", access.cut_off, access.relays);
     }
-    env_.log.info("rank {} cannot see {} ({}), and reads it through rank 0", link_.rank(),
-                  candidate.other_run, blindness);
-    return link_.relayed_store(kOtherRun, candidate.other_run);
+    return access;
+  }
+
+  StoreView view_of_other_run(const Candidate& candidate) {
+    StoreView view{.url = candidate.other_run};
+    try {
+      view.store = link_.rank() == 0 ? starting_point_->other_store() : open_store(view.url, env_);
+      if (link_.rank() > 0 && !view.store->size(candidate.id.folder() + "/manifest.json")) {
+        view.blindness = "not a shared disk";
+      }
+    } catch (const Error& error) {
+      view.blindness = error.what();
+    }
+    return view;
   }
 
   RankLink& link_;
-  Communicator& group_;
   const RunOptions& options_;
   const Env& env_;
   const Roster& roster_;
@@ -225,7 +225,8 @@ class Opening {
   const bool subsets_;
   const BeforeRestore& before_restore_;
   OpenedRun opened_;
-  std::string url_;  // as rank 0 knows the run
+  StoreView own_;
+  StoreAccess own_access_;
 
   // Rank 0's.
   std::optional<RunLog> log_;
@@ -234,10 +235,10 @@ class Opening {
 
 }  // namespace
 
-OpenedRun open_run(RankLink& link, Communicator& group, std::shared_ptr<Store> store,
-                   const Roster& roster, const TrackedState& state, bool subsets,
-                   std::vector<std::string> side_files, const BeforeRestore& before_restore) {
-  return Opening(link, group, std::move(store), roster, state, subsets, before_restore)
+OpenedRun open_run(RankLink& link, std::shared_ptr<Store> store, const Roster& roster,
+                   const TrackedState& state, bool subsets, std::vector<std::string> side_files,
+                   const BeforeRestore& before_restore) {
+  return Opening(link, std::move(store), roster, state, subsets, before_restore)
       .open(std::move(side_files));
 }
 

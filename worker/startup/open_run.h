@@ -15,8 +15,8 @@ struct OpenedRun {
 
 // Start-up after the handshake, on every rank: rank 0 claims the run, the others find their way to
 // its storage, and all restore the same checkpoint. `roster` is needed on rank 0 only.
-[[nodiscard]] OpenedRun open_run(RankLink& link, Communicator& group, std::shared_ptr<Store> store,
-                                 const Roster& roster, const TrackedState& state, bool subsets,
+[[nodiscard]] OpenedRun open_run(RankLink& link, std::shared_ptr<Store> store, const Roster& roster,
+                                 const TrackedState& state, bool subsets,
                                  std::vector<std::string> side_files,
                                  const BeforeRestore& before_restore);
 

@@ -1,35 +1,41 @@
 #pragma once
 
 #include "storage/run/checkpoint/checkpoint_reader.h"
-#include "worker/control/rank_link.h"
+#include "worker/startup/store_access.h"
 
 namespace stepwell {
 
-// Restores one checkpoint from a bucket so that what all ranks want is fetched once: rank 0
-// downloads it and broadcasts it, and every rank checks the hashes. All ranks make one of these
-// together, and call `read` or `withdraw`.
+// The ranks' reading of one checkpoint. Where they share their reads, they go through it in passes
+// together, so that what one has fetched is still kept when another asks for it. All ranks make one
+// of these, and end with `withdraw`.
 class SharedRestore {
  public:
-  // With `shared` off, each rank reads by itself.
-  SharedRestore(RankLink& link, Communicator& group, std::shared_ptr<Store> store, bool shared);
+  // How much a rank of a job with `ranks` should keep for the others, and for its own next reads.
+  [[nodiscard]] static std::uint64_t bytes_to_keep(int ranks);
+
+  SharedRestore(RankLink& link, StoreAccess access)
+      : link_(link),
+        access_(std::move(access)),
+        in_passes_(access_.shares_reads && link.size() > 1) {}
 
   // For the CheckpointReader.
-  [[nodiscard]] std::shared_ptr<Store> store() const;
+  [[nodiscard]] const std::shared_ptr<Store>& store() const { return access_.store; }
 
   void read(CheckpointReader& reader, const std::vector<TensorTarget>& targets, GpuStream stream);
 
-  // For a rank that has found damage. Does nothing after `read`.
-  void withdraw() { (void)agree(""); }
+  // After `read`: checks what is left of this rank's files, so that the ranks verify all of them.
+  void verify(CheckpointReader& reader) const;
+
+  // Sits out the passes that are left, as after finding damage.
+  void withdraw();
 
  private:
-  class BroadcastStore;
-
-  // Takes a letter for each stored tensor, and returns those that are the same on every rank.
-  [[nodiscard]] std::string agree(std::string proposal);
+  // False once no rank has more to read.
+  bool end_pass(bool more);
 
   RankLink& link_;
-  std::shared_ptr<BroadcastStore> store_;
-  bool must_agree_;
+  StoreAccess access_;
+  bool in_passes_;
 };
 
 }  // namespace stepwell

@@ -2,81 +2,25 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <unordered_map>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "storage/run/checkpoint/block_sweep.h"
 #include "storage/run/checkpoint/manifest_json.h"
 #include "storage/run/checkpoint/names.h"
 #include "storage/run/checkpoint/piece_copy.h"
+#include "storage/run/checkpoint/rank_tables.h"
 #include "storage/run/checkpoint/safetensors.h"
 #include "storage/run/checkpoint/verified_file.h"
 
 namespace stepwell {
 namespace {
 
-constexpr std::uint64_t kLargestWindow = 128 * kMiB;
 constexpr int kShared = -1;
 
 using CopiesByFile = std::map<std::size_t, std::vector<PieceCopy>>;
-
-// Grows to the largest window that was asked for, and is not cleared.
-class Scratch {
- public:
-  [[nodiscard]] MutableBytes get(std::size_t size) {
-    if (size > size_) {
-      bytes_.reset();
-      bytes_ = std::make_unique_for_overwrite<std::byte[]>(size);
-      size_ = size;
-    }
-    return {bytes_.get(), size};
-  }
-
- private:
-  std::unique_ptr<std::byte[]> bytes_;
-  std::size_t size_ = 0;
-};
-
-std::vector<bool> blocks_wanted(const FileEntry& file, const std::vector<PieceCopy>& copies) {
-  std::vector<bool> wanted(file.blocks.size());
-  for (const PieceCopy& copy : copies) {
-    for (std::uint64_t at = copy.next_wanted(0); at < copy.end();
-         at = copy.next_wanted(round_up(at + 1, file.block_size))) {
-      wanted[at / file.block_size] = true;
-    }
-  }
-  return wanted;
-}
-
-// Reads the wanted blocks in order, neighbours together, and hands each window to the copies.
-void sweep(const VerifiedFile& source, std::uint64_t block_size, const std::vector<bool>& wanted,
-           std::vector<PieceCopy> copies, Scratch& scratch) {
-  std::sort(copies.begin(), copies.end(),
-            [](const PieceCopy& a, const PieceCopy& b) { return a.begin() < b.begin(); });
-  const std::uint64_t window_blocks =
-      divide_up(std::clamp(source.preferred_read_size(), kMiB, kLargestWindow), block_size);
-  auto waiting = copies.begin();
-  std::vector<const PieceCopy*> active;
-  for (std::size_t next = 0; next < wanted.size();) {
-    const std::size_t first = next++;
-    if (!wanted[first]) continue;
-    while (next < wanted.size() && wanted[next] && next - first < window_blocks) ++next;
-    const std::uint64_t offset = first * block_size;
-    const std::uint64_t size = std::min(next * block_size, source.size()) - offset;
-
-    std::erase_if(active, [&](const PieceCopy* copy) { return copy->end() <= offset; });
-    while (waiting != copies.end() && waiting->begin() < offset + size) {
-      active.push_back(&*waiting++);
-    }
-    std::byte* direct = nullptr;
-    for (const PieceCopy* copy : active) {
-      if (direct == nullptr) direct = copy->place_of(offset, size);
-    }
-    const MutableBytes window = direct != nullptr ? MutableBytes(direct, size) : scratch.get(size);
-    source.read_at(offset, window);
-    for (const PieceCopy* copy : active) copy->copy_from(offset, window);
-  }
-}
 
 void check_manifest_hash(const Store& store, const std::string& key, std::string_view text,
                          const std::string& expected) {
@@ -95,8 +39,9 @@ void check_manifest_hash(const Store& store, const std::string& key, std::string
 
 class CheckpointReader::Impl {
  public:
-  Impl(std::shared_ptr<Store> store, Env env, const CheckpointId& id, const std::string& hash)
-      : store_(std::move(store)), wait_(*store_, std::move(env)) {
+  Impl(std::shared_ptr<Store> store, const Env& env, const CheckpointId& id,
+       const std::string& hash, std::optional<ForRank> only)
+      : store_(std::move(store)), wait_(*store_, env), checks_tilings_(!only) {
     const std::string key = fmt::format("{}/{}", id.folder(), kManifestName);
     std::optional<std::string> found;
     if (!wait_.until(key,
@@ -114,19 +59,19 @@ class CheckpointReader::Impl {
     if (manifest_.id != id) {
       throw damaged_file(*store_, key, "belongs to checkpoint " + manifest_.id.str());
     }
-    for (const TensorEntry& tensor : manifest_.tensors) {
-      const int rank = tensor.spec.per_rank ? tensor.spec.per_rank->rank : kShared;
-      by_name_[{tensor.spec.name, rank}] = &tensor;
-      for (const std::string& alias : tensor.spec.aliases) by_name_[{alias, rank}] = &tensor;
-    }
-    for (const FileEntry& file : manifest_.files) checked_.emplace_back(file.blocks.size());
+    if (!manifest_.rank_tables.empty()) read_rank_tables(*env.clock, only);
+    add_names(manifest_.tensors);
   }
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
   [[nodiscard]] const std::string& text() const { return text_; }
 
-  [[nodiscard]] const TensorEntry* find(std::string_view name, std::optional<int> rank) const {
-    if (rank && *rank < 0) return nullptr;
+  [[nodiscard]] const TensorEntry* find(std::string_view name, std::optional<int> rank) {
+    if (rank && (*rank < 0 || *rank >= manifest_.ranks)) return nullptr;
+    if (rank && tables_ && !named_ranks_.contains(*rank)) {
+      add_names(tables_->of_rank(*rank).per_rank_values);
+      named_ranks_.insert(*rank);
+    }
     const auto found = by_name_.find({name, rank.value_or(kShared)});
     return found == by_name_.end() ? nullptr : found->second;
   }
@@ -140,7 +85,7 @@ class CheckpointReader::Impl {
     carry_out(copies);
   }
 
-  void check(const std::vector<TensorTarget>& targets) const {
+  void check(const std::vector<TensorTarget>& targets) {
     for (const TensorTarget& target : targets)
       (void)destination_of(tensor_for(target).spec, target);
   }
@@ -171,17 +116,41 @@ class CheckpointReader::Impl {
   void verify_file(std::size_t index) {
     const FileEntry& file = manifest_.files.at(index);
     const VerifiedFile source(store_, wait_, file);
-    std::vector<bool>& checked = checked_[index];
+    std::vector<bool>& checked = checked_blocks(index);
     if (file.role == FileEntry::Role::kModel || file.role == FileEntry::Role::kState) {
-      const SafetensorsHeader header = read_safetensors_header(source, store_->url(file.path));
-      compare_header(index, header);
-      std::fill_n(checked.begin(), divide_up(header.size, file.block_size), true);
+      // What a rank has read by a header needs no comparing with it.
+      auto size = tables_ && !checks_tilings_ ? tables_->checked_header(index) : std::nullopt;
+      if (!size) {
+        const SafetensorsHeader header = read_safetensors_header(source, store_->url(file.path));
+        compare_header(index, header);
+        size = header.size;
+      }
+      std::fill_n(checked.begin(), divide_up(*size, file.block_size), true);
     }
     std::vector<bool> unchecked = checked;
     unchecked.flip();
-    Scratch scratch;
+    WindowBuffer scratch;
     sweep(source, file.block_size, unchecked, {}, scratch);
     checked.assign(checked.size(), true);
+    if (tables_ && checks_tilings_) tables_->check_if_table(index);
+  }
+
+  [[nodiscard]] std::vector<std::size_t> files_for(int reader, int readers) {
+    std::vector<std::size_t> files;
+    for (std::size_t i = 0; i < (tables_ ? listed_files_ : manifest_.files.size()); ++i) {
+      if (reader_of_file(manifest_.files[i].path, readers) == reader) files.push_back(i);
+    }
+    for (int rank = 0; tables_ && rank < manifest_.ranks; ++rank) {
+      if (reader_of_rank(rank, manifest_.ranks, readers) != reader) continue;
+      // The table itself, which comes last, was checked as it was read.
+      const std::vector<std::size_t>& own = tables_->of_rank(rank).files;
+      files.insert(files.end(), own.begin(), own.end() - 1);
+    }
+    return files;
+  }
+
+  [[nodiscard]] std::vector<bool>& checked_blocks(std::size_t file) {
+    return checked_.try_emplace(file, manifest_.files.at(file).blocks.size()).first->second;
   }
 
   void check_sizes() {
@@ -195,7 +164,27 @@ class CheckpointReader::Impl {
  private:
   using PlacedPiece = std::pair<const TensorSpec*, const Piece*>;
 
-  [[nodiscard]] const TensorEntry& tensor_for(const TensorTarget& target) const {
+  void read_rank_tables(const Clock& clock, std::optional<ForRank> only) {
+    listed_files_ = manifest_.files.size();
+    tables_.emplace(store_, wait_, manifest_);
+    if (!only) tables_->read_all(clock);
+    for (int rank = 0; rank < manifest_.ranks; ++rank) {
+      if (only && rank != 0 && rank % only->ranks != only->rank) continue;
+      std::ranges::copy(tables_->of_rank(rank).per_rank_values,
+                        std::back_inserter(manifest_.tensors));
+      named_ranks_.insert(rank);
+    }
+  }
+
+  void add_names(const std::vector<TensorEntry>& tensors) {
+    for (const TensorEntry& tensor : tensors) {
+      const int rank = tensor.spec.per_rank ? tensor.spec.per_rank->rank : kShared;
+      by_name_[{tensor.spec.name, rank}] = &tensor;
+      for (const std::string& alias : tensor.spec.aliases) by_name_[{alias, rank}] = &tensor;
+    }
+  }
+
+  [[nodiscard]] const TensorEntry& tensor_for(const TensorTarget& target) {
     const TensorEntry* tensor = find(target.name, target.rank);
     if (tensor == nullptr) throw unknown_tensor(target);
     return *tensor;
@@ -238,38 +227,44 @@ class CheckpointReader::Impl {
     }
     const std::uint64_t size = region_bytes(spec, region);
     if (into.data == nullptr && size > 0) {
-      throw make_error(ErrorCode::kInvalid, "the target for {} has no memory",
-                       describe_tensor(spec));
+      throw invalid("the target for {} has no memory", describe_tensor(spec));
     }
     return {std::get<Box>(std::move(region)), 0, {static_cast<std::byte*>(into.data), size}};
   }
 
-  static void plan(const TensorEntry& tensor, const ReadDestination& destination,
-                   CopiesByFile& copies) {
+  void plan(const TensorEntry& tensor, const ReadDestination& destination, CopiesByFile& copies) {
     for (const Piece& piece : tensor.pieces) {
       if (auto copy = PieceCopy::plan(tensor.spec, piece, destination)) {
+        copies[piece.file].push_back(std::move(*copy));
+      }
+    }
+    if (!tensor.tiling) return;
+    for (const SavedRegion& saved : tables_->pieces_for(tensor, destination.box)) {
+      if (auto copy = PieceCopy::plan(tensor.spec, {saved.region}, destination)) {
+        const Piece piece = tables_->locate(tensor.spec, saved);
+        copy->set_piece_offset(piece.offset);
         copies[piece.file].push_back(std::move(*copy));
       }
     }
   }
 
   void carry_out(CopiesByFile& copies) {
-    Scratch scratch;
+    WindowBuffer scratch;
     for (auto& [index, in_file] : copies) {
       const FileEntry& file = manifest_.files[index];
       const std::vector<bool> wanted = blocks_wanted(file, in_file);
       sweep(VerifiedFile(store_, wait_, file), file.block_size, wanted, std::move(in_file),
             scratch);
+      std::vector<bool>& checked = checked_blocks(index);
       for (std::size_t block = 0; block < wanted.size(); ++block) {
-        if (wanted[block]) checked_[index][block] = true;
+        if (wanted[block]) checked[block] = true;
       }
     }
   }
 
   [[nodiscard]] const std::vector<PlacedPiece>& pieces_in(std::size_t file) {
     if (pieces_by_file_.empty()) {
-      pieces_by_file_.resize(manifest_.files.size());
-      for (const auto& [spec, pieces] : manifest_.tensors) {
+      for (const auto& [spec, pieces, tiling] : manifest_.tensors) {
         for (const Piece& piece : pieces) pieces_by_file_[piece.file].emplace_back(&spec, &piece);
       }
     }
@@ -295,16 +290,23 @@ class CheckpointReader::Impl {
 
   std::shared_ptr<Store> store_;
   AbsenceWait wait_;
+  bool checks_tilings_;  // against the shards' headers, which takes all of both
   std::string text_;
   Manifest manifest_;
   std::map<std::pair<std::string_view, int>, const TensorEntry*> by_name_;
-  std::vector<std::vector<bool>> checked_;  // by file and block
-  std::vector<std::vector<PlacedPiece>> pieces_by_file_;
+  std::map<std::size_t, std::vector<bool>> checked_;  // by file and block
+  std::map<std::size_t, std::vector<PlacedPiece>> pieces_by_file_;
+
+  // For format 2.
+  std::optional<RankTables> tables_;
+  std::size_t listed_files_ = 0;  // in the manifest itself
+  std::set<int> named_ranks_;     // whose per-rank values are in `by_name_`
 };
 
-CheckpointReader::CheckpointReader(std::shared_ptr<Store> store, Env env, const CheckpointId& id,
-                                   const std::string& manifest_hash)
-    : impl_(std::make_unique<Impl>(std::move(store), std::move(env), id, manifest_hash)) {}
+CheckpointReader::CheckpointReader(std::shared_ptr<Store> store, const Env& env,
+                                   const CheckpointId& id, const std::string& manifest_hash,
+                                   std::optional<ForRank> only)
+    : impl_(std::make_unique<Impl>(std::move(store), env, id, manifest_hash, only)) {}
 
 CheckpointReader::~CheckpointReader() = default;
 
@@ -332,6 +334,14 @@ void CheckpointReader::read_bytes(const std::vector<ByteTarget>& targets) {
 }
 
 void CheckpointReader::verify_file(std::size_t file) { impl_->verify_file(file); }
+
+std::vector<std::size_t> CheckpointReader::files_for(int reader, int readers) {
+  return impl_->files_for(reader, readers);
+}
+
+void CheckpointReader::note_checked(std::size_t file, std::size_t block) {
+  impl_->checked_blocks(file).at(block) = true;
+}
 
 void CheckpointReader::check_sizes() { impl_->check_sizes(); }
 

@@ -17,10 +17,19 @@ namespace stepwell {
 // the log whether it was retired. A store's failure passes through as it is. Not thread-safe.
 class CheckpointReader {
  public:
+  struct ForRank {
+    int rank = 0;
+    int ranks = 1;
+  };
+
   // Reads the manifest and checks it against its tagged hash. An empty hash trusts the manifest's
   // own checksum, which is for salvaging a run whose log is lost.
-  CheckpointReader(std::shared_ptr<Store> store, Env env, const CheckpointId& id,
-                   const std::string& manifest_hash);
+  //
+  // For one rank of a job, it reads only the rank tables of format 2 that it comes to need. The
+  // manifest's `files` then grow as it goes, and its `tensors` have only the per-rank values of
+  // rank 0 and of the ranks that this one takes the place of; the others can still be read.
+  CheckpointReader(std::shared_ptr<Store> store, const Env& env, const CheckpointId& id,
+                   const std::string& manifest_hash, std::optional<ForRank> only = {});
   ~CheckpointReader();
 
   [[nodiscard]] const Manifest& manifest() const;
@@ -58,6 +67,12 @@ class CheckpointReader {
   // Checks the size of a file, and every block of it that this reader has not checked yet; for
   // a shard, also that its header agrees with the manifest.
   void verify_file(std::size_t file);
+
+  // The files that fall to one of several readers that verify the checkpoint between them.
+  [[nodiscard]] std::vector<std::size_t> files_for(int reader, int readers);
+
+  // Spares `verify_file` a block that another of them has checked.
+  void note_checked(std::size_t file, std::size_t block);
 
   // Checks only that every file exists at its size.
   void check_sizes();

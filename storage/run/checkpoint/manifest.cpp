@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "base/error.h"
+#include "storage/run/checkpoint/grid.h"
 #include "storage/stores/store.h"
 
 namespace stepwell {
@@ -15,7 +16,7 @@ constexpr std::size_t kMaxPath = 1024;
 
 template <typename... Args>
 [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
-  throw make_error(ErrorCode::kInvalid, format, std::forward<Args>(args)...);
+  throw invalid(format, std::forward<Args>(args)...);
 }
 
 void check_path(const FileEntry& file) {
@@ -36,7 +37,7 @@ void check_names(const Manifest& manifest) {
   constexpr int kAllRanks = -1;
   std::vector<std::pair<std::string_view, int>> keys;
   keys.reserve(manifest.tensors.size());
-  for (const auto& [spec, pieces] : manifest.tensors) {
+  for (const auto& [spec, pieces, tiling] : manifest.tensors) {
     const int rank = spec.per_rank ? spec.per_rank->rank : kAllRanks;
     keys.emplace_back(spec.name, rank);
     for (const std::string& alias : spec.aliases) keys.emplace_back(alias, rank);
@@ -83,10 +84,25 @@ Stretch place_piece(const std::vector<FileEntry>& files, const TensorSpec& spec,
   return {piece.file, piece.offset, piece.offset + size, &spec};
 }
 
+void check_tilings(const Manifest& manifest) {
+  std::vector<const TensorSpec*> checked_for(manifest.tilings.size());
+  for (const auto& [spec, pieces, tiling] : manifest.tensors) {
+    if (!tiling) continue;
+    if (*tiling >= manifest.tilings.size() || spec.per_rank) {
+      refuse("{} cannot have tiling {} of {}", describe_tensor(spec), *tiling,
+             manifest.tilings.size());
+    }
+    const TensorSpec* before = std::exchange(checked_for[*tiling], &spec);
+    if (before != nullptr && before->shape == spec.shape && before->dtype == spec.dtype) continue;
+    check_grids(spec, manifest.tilings[*tiling], manifest.ranks);
+  }
+}
+
 void check_pieces(const Manifest& manifest) {
   std::vector<Stretch> stretches;
   std::vector<Region> regions;
-  for (const auto& [spec, pieces] : manifest.tensors) {
+  for (const auto& [spec, pieces, tiling] : manifest.tensors) {
+    if (tiling) continue;
     regions.clear();
     for (const Piece& piece : pieces) regions.push_back(piece.region);
     check_tiling(spec, regions);
@@ -141,8 +157,7 @@ void check_files(const std::vector<FileEntry>& files) {
              file.block_size, file.blocks.size());
     }
     if (file.role == FileEntry::Role::kTable && file.size > kMaxManifestSize) {
-      refuse("the piece table {} passes the limit of {}", file.path,
-             format_bytes(kMaxManifestSize));
+      refuse("the table {} passes the limit of {}", file.path, format_bytes(kMaxManifestSize));
     }
   }
 }
@@ -151,7 +166,16 @@ void check_manifest(const Manifest& manifest) {
   if (manifest.ranks < 1) refuse("a checkpoint cannot have {} ranks", manifest.ranks);
   check_files(manifest.files);
   check_names(manifest);
+  check_tilings(manifest);
   check_pieces(manifest);
+}
+
+void check_manifest_size(std::string_view text) {
+  if (text.size() <= kMaxManifestSize) return;
+  refuse(
+      "the checkpoint's manifest would have {}, and the limit is {}; keep large metadata in "
+      "tensors or side files",
+      format_bytes(text.size()), format_bytes(kMaxManifestSize));
 }
 
 }  // namespace stepwell

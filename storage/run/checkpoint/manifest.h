@@ -17,7 +17,9 @@ namespace stepwell {
 
 inline constexpr std::uint64_t kHashBlockSize = kMiB;
 inline constexpr std::uint64_t kMaxBlockSize = 64 * kMiB;
-inline constexpr std::uint64_t kMaxManifestSize = kGiB;  // also of a piece table
+inline constexpr std::uint64_t kMaxManifestSize = kGiB;  // also of a table
+// With more pieces of split tensors than this, a manifest does not list them.
+inline constexpr std::size_t kMaxListedPieces = 16384;
 inline constexpr std::string_view kManifestName = "manifest.json";
 
 struct FileEntry {
@@ -58,6 +60,27 @@ struct Piece {
   std::uint64_t offset = 0;
 };
 
+// In format 2: `count` copies of what is there so far, each `step` further along `axis` and saved
+// by a rank that is `rank_step` higher. A flat range has the one axis 0.
+struct Repeat {
+  std::size_t axis = 0;
+  std::int64_t count = 1;
+  std::int64_t step = 1;
+  int rank_step = 0;
+
+  auto operator<=>(const Repeat&) const = default;
+};
+
+struct Grid {
+  Region first;
+  int rank = 0;
+  std::vector<Repeat> repeats{};
+
+  auto operator<=>(const Grid&) const = default;
+};
+
+using Tiling = std::vector<Grid>;
+
 struct PerRank {
   int rank = 0;
   OnResize on_resize = OnResize::kRefuse;
@@ -80,6 +103,7 @@ struct TensorSpec {
 struct TensorEntry {
   TensorSpec spec;
   std::vector<Piece> pieces;
+  std::optional<std::size_t> tiling{};  // index into `tilings`, in the place of pieces
 };
 
 struct Manifest {
@@ -90,6 +114,10 @@ struct Manifest {
   std::vector<TensorEntry> tensors;
   Settings metadata;
   Metrics metrics;  // the job's own, so that a run whose log is lost still has them
+
+  // Format 2 has a table for each rank, which lists its shards and its per-rank values.
+  std::vector<Hash> rank_tables{};
+  std::vector<Tiling> tilings{};
 };
 
 [[nodiscard]] FileEntry hash_file(std::string path, FileEntry::Role role, Bytes content);
@@ -97,6 +125,9 @@ struct Manifest {
 // Both throw kInvalid, naming the first fault. `check_manifest` includes `check_files`.
 void check_files(const std::vector<FileEntry>& files);
 void check_manifest(const Manifest& manifest);
+
+// Throws kInvalid past `kMaxManifestSize`.
+void check_manifest_size(std::string_view text);
 
 // "tensor 'w'", or "tensor 'rng' of rank 3".
 [[nodiscard]] std::string describe_tensor(const TensorSpec& spec);
@@ -118,6 +149,9 @@ void check_region(const TensorSpec& spec, const Region& region);
 // Throws kInvalid, naming the gap or overlap, unless the regions cover the tensor exactly once and
 // each starts and ends on whole bytes.
 void check_tiling(const TensorSpec& spec, const std::vector<Region>& regions);
+
+// The same for the part of the tensor inside `window`.
+void check_tiling(const TensorSpec& spec, const std::vector<Region>& regions, const Box& window);
 
 // Throws kInvalid unless `name` can be a side file: no folder, and none of stepwell's own names.
 void check_side_file_name(std::string_view name);

@@ -49,9 +49,30 @@ std::string table_name(std::size_t number) {
   return fmt::format("tables/pieces-{:05}.json", number);
 }
 
+std::string rank_table_name(int rank, int ranks) {
+  return fmt::format("tables/shards-{:05}-of-{:05}.json", rank + 1, ranks);
+}
+
+int reader_of_rank(int rank, int ranks, int readers) {
+  return static_cast<int>(std::int64_t{rank} * readers / ranks);
+}
+
+int reader_of_file(std::string_view path, int readers) {
+  constexpr std::string_view kOf = "-of-";
+  const std::size_t of = path.rfind(kOf);
+  if (of == std::string_view::npos) return 0;
+  const std::string_view before = path.substr(0, of);
+  const std::string_view after = path.substr(of + kOf.size());
+  const std::int64_t number = parse_integer(before.substr(before.rfind('-') + 1)).value_or(0);
+  const std::int64_t count = parse_integer(after.substr(0, after.find_first_of("-."))).value_or(0);
+  if (number < 1 || number > count || !std::in_range<int>(count)) return 0;
+  return reader_of_rank(static_cast<int>(number - 1), static_cast<int>(count), readers);
+}
+
 bool is_checkpoint_file(std::string_view path_in_folder) {
   return path_in_folder == kManifestName || path_in_folder == kIndexName ||
-         path_in_folder == kSingleModelName ||
+         path_in_folder == kSingleModelName || path_in_folder == kTensorTableName ||
+         matches(path_in_folder, "tables/shards-#-of-#.json") ||
          matches(path_in_folder, "model-#-of-#.safetensors") ||
          matches(path_in_folder, "state/state-#-of-#.safetensors") ||
          matches(path_in_folder, "model-#-of-#-frozen-#.safetensors") ||
@@ -63,29 +84,28 @@ void check_side_file_name(std::string_view name) {
   const std::string shown = printable(name.substr(0, kShownOfBadName));
   if (!is_valid_key(name) || name.find('/') != std::string_view::npos || !is_utf8(name) ||
       name.size() > kMaxSideFileName) {
-    throw make_error(ErrorCode::kInvalid,
-                     "'{}' cannot name a side file; use a plain file name of up to {} bytes with "
-                     "no folder, such as config.json",
-                     shown, kMaxSideFileName);
+    throw invalid(
+        "'{}' cannot name a side file; use a plain file name of up to {} bytes with "
+        "no folder, such as config.json",
+        shown, kMaxSideFileName);
   }
   // Some file systems ignore letter case.
   const std::string lower = to_lower(name);
   if (is_checkpoint_file(lower) || lower == "state" || lower == "tables" ||
       lower.starts_with(".nfs") || lower.ends_with(".stepwell-tmp")) {
-    throw make_error(ErrorCode::kInvalid,
-                     "'{}' cannot name a side file, because stepwell uses that name itself; "
-                     "choose another",
-                     shown);
+    throw invalid(
+        "'{}' cannot name a side file, because stepwell uses that name itself; "
+        "choose another",
+        shown);
   }
 }
 
 void check_tensor_name(std::string_view name) {
   const bool reserved = name == "__metadata__" || name.starts_with(kDerivedNamePrefix);
   if (!reserved && !name.empty() && name.size() <= kMaxTensorName && is_utf8(name)) return;
-  throw make_error(ErrorCode::kInvalid, "'{}' cannot name a tensor: {}",
-                   printable(name.substr(0, kShownOfBadName)),
-                   reserved ? "the storage format reserves it; choose another name"
-                            : fmt::format("a name is 1 to {} bytes of UTF-8", kMaxTensorName));
+  throw invalid("'{}' cannot name a tensor: {}", printable(name.substr(0, kShownOfBadName)),
+                reserved ? "the storage format reserves it; choose another name"
+                         : fmt::format("a name is 1 to {} bytes of UTF-8", kMaxTensorName));
 }
 
 std::string describe_tensor(const TensorSpec& spec) {

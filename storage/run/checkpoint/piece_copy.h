@@ -23,6 +23,9 @@ class PieceCopy {
   [[nodiscard]] static std::optional<PieceCopy> plan(const TensorSpec& spec, const Piece& piece,
                                                      const ReadDestination& destination);
 
+  // For a copy that was planned before its piece's offset was known.
+  void set_piece_offset(std::uint64_t offset) { offset_ = offset; }
+
   // All wanted bytes lie between these.
   [[nodiscard]] std::uint64_t begin() const { return to_offset(low_); }
   [[nodiscard]] std::uint64_t end() const { return to_offset(high_); }

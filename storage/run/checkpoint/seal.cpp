@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <unordered_map>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -9,12 +10,28 @@
 #include "storage/run/checkpoint/json_text.h"
 #include "storage/run/checkpoint/manifest_json.h"
 #include "storage/run/checkpoint/names.h"
+#include "storage/run/checkpoint/short_report.h"
 
 namespace stepwell {
 namespace {
 
 // With more files than this, one listing is cheaper than asking for each.
 constexpr std::size_t kListFrom = 16;
+
+void check_report_id(int rank, const std::string& reported, const CheckpointId& id) {
+  if (reported == id.str()) return;
+  throw invalid("the report of rank {} is for {}, not {}", rank, printable(reported), id.str());
+}
+
+// The ranks' reports, joined.
+struct Reported {
+  Manifest manifest;
+  std::vector<FileEntry> unlisted{};  // the files that rank tables stand for; with no hashes
+  std::vector<int> writers{};         // of the manifest's files, and then of those
+
+  // Empty unless the folder holds every model tensor whole, under its own name.
+  std::vector<std::pair<std::string, ShortReport::WholeTensor>> weight_map{};
+};
 
 // Joins reports in rank order, so the result is the same whoever does it.
 class Merger {
@@ -24,10 +41,7 @@ class Merger {
 
   void add(int rank, std::string report) {
     Manifest part = decode_report(std::move(report), fmt::format("the report of rank {}", rank));
-    if (part.id != manifest_.id) {
-      throw make_error(ErrorCode::kInvalid, "the report of rank {} is for {}, not {}", rank,
-                       part.id.str(), manifest_.id.str());
-    }
+    check_report_id(rank, part.id.str(), manifest_.id);
     std::vector<std::size_t> files;
     files.reserve(part.files.size());
     for (FileEntry& file : part.files) files.push_back(add_file(rank, std::move(file)));
@@ -35,9 +49,8 @@ class Merger {
       TensorEntry& merged = entry_for(rank, std::move(tensor.spec));
       for (Piece& piece : tensor.pieces) {
         if (piece.file >= files.size()) {
-          throw make_error(ErrorCode::kInvalid,
-                           "rank {} reports {} in a file that it does not list", rank,
-                           describe_tensor(merged.spec));
+          throw invalid("rank {} reports {} in a file that it does not list", rank,
+                        describe_tensor(merged.spec));
         }
         piece.file = files[piece.file];
         add_piece(merged, std::move(piece));
@@ -47,8 +60,26 @@ class Merger {
     manifest_.metrics.merge(part.metrics);
   }
 
-  [[nodiscard]] Manifest take() { return std::move(manifest_); }
-  [[nodiscard]] int rank_of_file(const std::string& path) const { return files_.at(path).rank; }
+  [[nodiscard]] Reported take() {
+    check_manifest(manifest_);
+    Reported reported{std::move(manifest_)};
+    const Manifest& manifest = reported.manifest;
+    for (const FileEntry& file : manifest.files)
+      reported.writers.push_back(files_.at(file.path).rank);
+    const std::string folder = manifest.id.folder() + "/";
+    for (const auto& [spec, pieces, tiling] : manifest.tensors) {
+      if (spec.section != Section::kModel) continue;
+      if (pieces.size() != 1 || !keeps_its_name(spec, pieces[0].region) ||
+          !manifest.files[pieces[0].file].path.starts_with(folder)) {
+        reported.weight_map.clear();
+        break;
+      }
+      reported.weight_map.push_back({spec.name,
+                                     {std::string(manifest.files[pieces[0].file].path_in_folder()),
+                                      byte_size(spec.dtype, spec.shape)}});
+    }
+    return reported;
+  }
 
  private:
   struct First {
@@ -62,8 +93,8 @@ class Merger {
     if (is_new) {
       manifest_.files.push_back(std::move(file));
     } else if (manifest_.files[first.index] != file) {
-      throw make_error(ErrorCode::kInvalid, "ranks {} and {} both wrote {}, with different bytes",
-                       first.rank, rank, printable(file.path));
+      throw invalid("ranks {} and {} both wrote {}, with different bytes", first.rank, rank,
+                    printable(file.path));
     }
     return first.index;
   }
@@ -75,10 +106,9 @@ class Merger {
     if (is_new) return manifest_.tensors.emplace_back(TensorEntry{std::move(spec), {}});
     TensorEntry& entry = manifest_.tensors[found->second.index];
     if (entry.spec != spec) {
-      throw make_error(ErrorCode::kInvalid,
-                       "rank {} has {} as {}, but rank {} as {}; track it alike on every rank",
-                       found->second.rank, describe_tensor(spec), describe_spec(entry.spec), rank,
-                       describe_spec(spec));
+      throw invalid("rank {} has {} as {}, but rank {} as {}; track it alike on every rank",
+                    found->second.rank, describe_tensor(spec), describe_spec(entry.spec), rank,
+                    describe_spec(spec));
     }
     return entry;
   }
@@ -98,50 +128,82 @@ class Merger {
   std::map<std::pair<std::string, int>, First> tensors_;
 };
 
-void await_files(Store& store, const AbsenceWait& wait, const Manifest& manifest,
-                 const Merger& merger, int writer) {
-  const std::string folder = manifest.id.folder();
-  std::map<std::string, std::uint64_t> listed;
-  if (manifest.files.size() > kListFrom) {
+Reported join_reports(SealRequest& request) {
+  Merger merger(request);
+  for (std::size_t rank = 0; rank < request.reports.size(); ++rank) {
+    merger.add(static_cast<int>(rank), std::move(request.reports[rank]));
+  }
+  return merger.take();
+}
+
+Reported join_short_reports(const SealRequest& request) {
+  const ShortReport first = decode_short_report(request.reports.front(), 0);
+  Reported reported{decode_report(first.listed, "the report of rank 0")};
+  Manifest& manifest = reported.manifest;
+  manifest.run_id = request.run_id;
+  manifest.ranks = static_cast<int>(request.reports.size());
+  check_manifest(manifest);
+  reported.writers.resize(manifest.files.size());
+
+  const std::string folder = request.id.folder() + "/";
+  std::map<std::string, ShortReport::WholeTensor> model;
+  bool model_is_whole = true;
+  std::uint64_t tiled_bytes = 0;
+  for (int rank = 0; rank < manifest.ranks; ++rank) {
+    ShortReport report = decode_short_report(request.reports[static_cast<std::size_t>(rank)], rank);
+    check_report_id(rank, report.id, request.id);
+    manifest.rank_tables.push_back(report.table_hash);
+    for (const auto& [name, size] : report.sizes) {
+      reported.unlisted.push_back({.path = folder + name, .size = size});
+      reported.writers.push_back(rank);
+    }
+    tiled_bytes += report.tiled_bytes;
+    model_is_whole = model_is_whole && report.model;
+    if (model_is_whole) model.merge(*report.model);
+  }
+  if (tiled_bytes != first.all_tiled_bytes) {
+    throw invalid(
+        "the ranks have saved {} bytes of tensors that have {}; track them alike on "
+        "every rank",
+        tiled_bytes, first.all_tiled_bytes);
+  }
+  if (model_is_whole) reported.weight_map.assign(model.begin(), model.end());
+  return reported;
+}
+
+void await_files(Store& store, const AbsenceWait& wait, const Reported& reported, int writer) {
+  const std::string folder = reported.manifest.id.folder();
+  std::unordered_map<std::string, std::uint64_t> listed;
+  if (reported.writers.size() > kListFrom) {
     for (const ListItem& item : store.list(folder, {.recursive = true})) {
       listed[fmt::format("{}/{}", folder, item.name)] = item.size;
     }
   }
-  for (const FileEntry& file : manifest.files) {
+  auto rank = reported.writers.begin();
+  const auto await = [&](const FileEntry& file) {
+    const int written_by = *rank++;
     const auto found = listed.find(file.path);
-    if (found != listed.end() && found->second == file.size) continue;
+    if (found != listed.end() && found->second == file.size) return;
     std::optional<std::uint64_t> size;
-    if (wait.until(file.path, [&] { return (size = store.size(file.path)) == file.size; }))
-      continue;
+    if (wait.until(file.path, [&] { return (size = store.size(file.path)) == file.size; })) return;
     throw make_error(ErrorCode::kStorage,
                      "rank {} wrote {} bytes to {}, but rank {} finds {}; check that all ranks see "
                      "the same storage there and that nothing else removes files from the run",
-                     merger.rank_of_file(file.path), file.size, store.url(file.path), writer,
+                     written_by, file.size, store.url(file.path), writer,
                      size ? fmt::format("{} bytes", *size) : "it missing");
-  }
+  };
+  std::ranges::for_each(reported.manifest.files, await);
+  std::ranges::for_each(reported.unlisted, await);
 }
 
-// Nothing unless the folder holds every model tensor whole, under its own name.
-std::optional<std::string> hugging_face_index(const Manifest& manifest) {
-  const std::string folder = manifest.id.folder() + "/";
-  std::vector<const TensorEntry*> model;
+std::string hugging_face_index(const Reported& reported) {
   std::uint64_t total = 0;
-  for (const TensorEntry& tensor : manifest.tensors) {
-    if (tensor.spec.section != Section::kModel) continue;
-    if (tensor.pieces.size() != 1 || !keeps_its_name(tensor.spec, tensor.pieces[0].region) ||
-        !manifest.files[tensor.pieces[0].file].path.starts_with(folder)) {
-      return std::nullopt;
-    }
-    model.push_back(&tensor);
-    total += byte_size(tensor.spec.dtype, tensor.spec.shape);
-  }
-  if (model.empty()) return std::nullopt;
-  const auto line = [&](const TensorEntry* tensor) {
-    return fmt::format("{}:{}", json_string(tensor->spec.name),
-                       json_string(manifest.files[tensor->pieces[0].file].path_in_folder()));
+  for (const auto& [name, tensor] : reported.weight_map) total += tensor.bytes;
+  const auto line = [](const auto& item) {
+    return fmt::format("{}:{}", json_string(item.first), json_string(item.second.file));
   };
   return fmt::format("{{\"metadata\":{{\"total_size\":{}}},\"weight_map\":{{\n{}}}}}\n", total,
-                     json_list(model, line, ",\n"));
+                     json_list(reported.weight_map, line, ",\n"));
 }
 
 // Another writer of the same step may have got there first, with the same bytes.
@@ -160,14 +222,6 @@ void create_or_confirm(Store& store, const Env& env, const std::string& key,
                      store.url(key));
   }
   store.sync(key.substr(0, key.rfind('/')));
-}
-
-void check_size(const std::string& text) {
-  if (text.size() <= kMaxManifestSize) return;
-  throw make_error(ErrorCode::kInvalid,
-                   "the checkpoint's manifest would have {}, and the limit is {}; keep large "
-                   "metadata in tensors or side files",
-                   format_bytes(text.size()), format_bytes(kMaxManifestSize));
 }
 
 }  // namespace
@@ -193,28 +247,27 @@ entry::Publish publish_entry(const Manifest& manifest, std::string_view text, in
 
 entry::Publish seal_checkpoint(Store& store, const Env& env, SealRequest request) {
   const AbsenceWait wait(store, env);
-  Merger merger(request);
-  for (std::size_t rank = 0; rank < request.reports.size(); ++rank) {
-    merger.add(static_cast<int>(rank), std::move(request.reports[rank]));
-  }
-  Manifest manifest = merger.take();
-  check_manifest(manifest);
-  await_files(store, wait, manifest, merger, request.writer);
+  const bool tabled = !request.reports.empty() && is_short_report(request.reports.front());
+  Reported reported = tabled ? join_short_reports(request) : join_reports(request);
+  await_files(store, wait, reported, request.writer);
 
+  Manifest& manifest = reported.manifest;
   const std::string folder = manifest.id.folder();
-  if (const auto index = hugging_face_index(manifest)) {
+  if (!reported.weight_map.empty()) {
     const std::string path = fmt::format("{}/{}", folder, kIndexName);
-    manifest.files.push_back(hash_file(path, FileEntry::Role::kIndex, bytes_of(*index)));
-    create_or_confirm(store, env, path, *index);
+    const std::string index = hugging_face_index(reported);
+    manifest.files.push_back(hash_file(path, FileEntry::Role::kIndex, bytes_of(index)));
+    create_or_confirm(store, env, path, index);
   }
   EncodedManifest encoded = encode_manifest(manifest);
-  check_size(encoded.text);
+  check_manifest_size(encoded.text);
   for (auto& table : encoded.tables) {
-    check_size(table.text);
+    check_manifest_size(table.text);
     create_or_confirm(store, env, table.file.path, table.text);
     manifest.files.push_back(std::move(table.file));
   }
   create_or_confirm(store, env, fmt::format("{}/{}", folder, kManifestName), encoded.text);
+  std::ranges::move(reported.unlisted, std::back_inserter(manifest.files));
   return publish_entry(manifest, encoded.text, request.writer);
 }
 

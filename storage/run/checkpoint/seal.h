@@ -12,7 +12,7 @@ namespace stepwell {
 struct SealRequest {
   std::string run_id;
   CheckpointId id;
-  std::vector<std::string> reports;  // from write_shards, by rank
+  std::vector<std::string> reports;  // by rank: all from encode_report, or all from write_tables
   int writer = 0;
 };
 

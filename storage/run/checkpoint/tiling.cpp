@@ -91,8 +91,7 @@ class Coverage {
   }
 
   // An element, in row-major order, that is not covered exactly once.
-  [[nodiscard]] std::optional<std::int64_t> find_fault() const {
-    Box window{Shape(shape_.size()), shape_};
+  [[nodiscard]] std::optional<std::int64_t> find_fault(Box window) const {
     if (tiles(window)) return std::nullopt;
     std::int64_t element = 0;
     for (std::size_t d = 0; d < shape_.size(); ++d) {
@@ -185,7 +184,7 @@ void check_shape(const TensorSpec& spec) {
   try {
     (void)byte_size(spec.dtype, spec.shape);
   } catch (const Error& error) {
-    throw make_error(ErrorCode::kInvalid, "{}: {}", describe_tensor(spec), error.what());
+    throw invalid("{}: {}", describe_tensor(spec), error.what());
   }
 }
 
@@ -194,14 +193,13 @@ void check_shape(const TensorSpec& spec) {
 void check_region(const TensorSpec& spec, const Region& region) {
   check_shape(spec);
   if (!lies_inside(spec.shape, region)) {
-    throw make_error(ErrorCode::kInvalid, "{} lies outside {}, whose shape is {}",
-                     describe_region(region), describe_tensor(spec), format_shape(spec.shape));
+    throw invalid("{} lies outside {}, whose shape is {}", describe_region(region),
+                  describe_tensor(spec), format_shape(spec.shape));
   }
   if (!on_whole_bytes(spec.shape, dtype_bits(spec.dtype), region)) {
-    throw make_error(ErrorCode::kInvalid,
-                     "{} splits a byte of {}, which is {} of shape {}; cut it at whole bytes",
-                     describe_region(region), describe_tensor(spec), dtype_name(spec.dtype),
-                     format_shape(spec.shape));
+    throw invalid("{} splits a byte of {}, which is {} of shape {}; cut it at whole bytes",
+                  describe_region(region), describe_tensor(spec), dtype_name(spec.dtype),
+                  format_shape(spec.shape));
   }
 }
 
@@ -214,10 +212,15 @@ bool is_whole(const TensorSpec& spec, const Region& region) {
 }
 
 void check_tiling(const TensorSpec& spec, const std::vector<Region>& regions) {
+  check_tiling(spec, regions, {Shape(spec.shape.size()), spec.shape});
+}
+
+void check_tiling(const TensorSpec& spec, const std::vector<Region>& regions, const Box& window) {
   check_shape(spec);
   for (const Region& region : regions) check_region(spec, region);
-  if (element_count(spec.shape) == 0 || (regions.size() == 1 && is_whole(spec, regions[0]))) return;
-  const auto fault = Coverage(spec.shape, regions).find_fault();
+  if (element_count(window.extent) == 0) return;
+  if (regions.size() == 1 && (is_whole(spec, regions[0]) || regions[0] == Region(window))) return;
+  const auto fault = Coverage(spec.shape, regions).find_fault(window);
   if (!fault) return;
   const Shape position = position_of(*fault, spec.shape);
   std::vector<std::string> holders;

@@ -1,9 +1,18 @@
 """Runs test_job, a training program that misbehaves on request (tests/worker/job.cpp)."""
 
+import subprocess
+
+import pytest
+
 from support.processes import DEADLINE
 from support.program import BUILD, mpirun
 
 FOREVER = "steps=1000000000"
+
+
+def require_mount_namespaces():
+    if subprocess.run(["unshare", "--mount", "true"], check=False).returncode != 0:
+        pytest.skip("needs the right to make a mount namespace")
 
 
 class Job:

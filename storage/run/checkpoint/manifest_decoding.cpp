@@ -1,136 +1,19 @@
-#include "storage/run/checkpoint/manifest_json.h"
-
 #include <algorithm>
-#include <array>
+#include <charconv>
 #include <limits>
-#include <map>
 
 #include "base/error.h"
-#include "base/json.h"
 #include "base/text.h"
-#include "storage/run/checkpoint/json_text.h"
 #include "storage/run/checkpoint/large_json.h"
+#include "storage/run/checkpoint/manifest_json.h"
+#include "storage/run/checkpoint/manifest_words.h"
 #include "storage/run/checkpoint/names.h"
 #include "storage/run/checksummed_json.h"
 
 namespace stepwell {
 namespace {
 
-constexpr std::string_view kTablesFeature = "piece-tables";
 constexpr std::size_t kShownOfValue = 80;
-
-// In the order of their enumerations.
-constexpr std::array<std::string_view, 5> kRoles{"model", "state", "index", "side", "table"};
-constexpr std::array<std::string_view, 2> kSections{"model", "state"};
-constexpr std::array<std::string_view, 4> kResizes{"refuse", "reset", "copy_first", "keep_own"};
-
-// Where a tensor's pieces are when they are not in the manifest.
-struct TablePlace {
-  std::size_t file = 0;
-  std::size_t row = 0;
-};
-using TablePlaces = std::map<std::size_t, TablePlace>;  // by tensor
-
-std::string file_json(const FileEntry& file) {
-  return fmt::format(R"({{"path":{},"role":"{}","size":{},)"
-                     R"("hash":{{"algorithm":"{}","block_size":{},"blocks":[{}]}}}})",
-                     json_string(file.path), kRoles[static_cast<std::size_t>(file.role)], file.size,
-                     kHashAlgorithm, file.block_size, json_list(file.blocks, [](const Hash& hash) {
-                       return '"' + hash.hex() + '"';
-                     }));
-}
-
-std::string piece_json(const Piece& piece) {
-  if (const auto* box = std::get_if<Box>(&piece.region)) {
-    return fmt::format(R"({{"file":{},"offset":{},"start":{},"extent":{}}})", piece.file,
-                       piece.offset, json_shape(box->start), json_shape(box->extent));
-  }
-  const auto& flat = std::get<FlatRange>(piece.region);
-  return fmt::format(R"({{"file":{},"offset":{},"begin":{},"count":{}}})", piece.file, piece.offset,
-                     flat.begin, flat.count);
-}
-
-std::string tensor_json(const TensorEntry& tensor, const TablePlace* place) {
-  const TensorSpec& spec = tensor.spec;
-  std::string text =
-      fmt::format(R"({{"name":{},"dtype":"{}","shape":{},"section":"{}",)", json_string(spec.name),
-                  dtype_name(spec.dtype), json_shape(spec.shape),
-                  kSections[static_cast<std::size_t>(spec.section)]);
-  if (!spec.aliases.empty()) {
-    text += fmt::format(R"("aliases":[{}],)", json_list(spec.aliases, json_string));
-  }
-  if (spec.per_rank) {
-    text += fmt::format(R"("per_rank":{{"rank":{},"on_resize":"{}"}},)", spec.per_rank->rank,
-                        kResizes[static_cast<std::size_t>(spec.per_rank->on_resize)]);
-  }
-  text += place != nullptr
-              ? fmt::format(R"("table":{{"file":{},"row":{}}}}})", place->file, place->row)
-              : fmt::format(R"("pieces":[{}]}})", json_list(tensor.pieces, piece_json));
-  return text;
-}
-
-// A JSON string holds only UTF-8, and a value may be any bytes.
-std::string metadata_json(const std::string& value) {
-  return is_utf8(value) ? json_string(value) : fmt::format(R"({{"hex":"{}"}})", to_hex(value));
-}
-
-// The object that begins with `head`, with one line for each file and tensor, for grep and diff.
-std::string contents_json(std::string head, const Manifest& manifest,
-                          const std::vector<FileEntry>& files, const TablePlaces& places) {
-  std::size_t index = 0;
-  const auto next_tensor = [&](const TensorEntry& tensor) {
-    const auto place = places.find(index++);
-    return tensor_json(tensor, place == places.end() ? nullptr : &place->second);
-  };
-  const std::string tail =
-      fmt::format("}},\n\"metrics\":{},\n\"files\":[\n{}],\n\"tensors\":[\n{}]}}",
-                  dump_json(metrics_to_json(manifest.metrics)), json_list(files, file_json, ",\n"),
-                  json_list(manifest.tensors, next_tensor, ",\n"));
-  // Metadata can be large, so it is written once, with room for escapes, a checksum and padding.
-  std::size_t room = kKiB;
-  for (const auto& [key, value] : manifest.metadata) room += 2 * (key.size() + value.size());
-  std::string text = std::move(head);
-  text.reserve(text.size() + room + tail.size());
-  text += fmt::format("\"id\":{},\n\"metadata\":{{", json_string(manifest.id.str()));
-  for (const auto& [key, value] : manifest.metadata) {
-    text.append(json_string(key)).append(":").append(metadata_json(value)) += ',';
-  }
-  if (!manifest.metadata.empty()) text.pop_back();
-  text += tail;
-  return text;
-}
-
-TablePlaces fill_tables(const Manifest& manifest, std::size_t table_pieces,
-                        std::vector<EncodedManifest::Table>& tables) {
-  std::vector<std::size_t> split;
-  std::size_t total = 0;
-  for (std::size_t i = 0; i < manifest.tensors.size(); ++i) {
-    if (manifest.tensors[i].pieces.size() < 2) continue;
-    split.push_back(i);
-    total += manifest.tensors[i].pieces.size();
-  }
-  TablePlaces places;
-  if (total <= table_pieces) return places;
-  std::vector<const TensorEntry*> rows;
-  std::size_t pieces = 0;
-  for (const std::size_t tensor : split) {
-    places[tensor] = {manifest.files.size() + tables.size(), rows.size()};
-    rows.push_back(&manifest.tensors[tensor]);
-    pieces += rows.back()->pieces.size();
-    if (pieces < table_pieces && tensor != split.back()) continue;
-    const auto row_json = [](const TensorEntry* row) {
-      return "[" + json_list(row->pieces, piece_json) + "]";
-    };
-    std::string text = "{\"rows\":[\n" + json_list(rows, row_json, ",\n") + "]}\n";
-    FileEntry file =
-        hash_file(fmt::format("{}/{}", manifest.id.folder(), table_name(tables.size() + 1)),
-                  FileEntry::Role::kTable, bytes_of(text));
-    tables.push_back({std::move(file), std::move(text)});
-    rows.clear();
-    pieces = 0;
-  }
-  return places;
-}
 
 // Reads one JSON document, and blames it by name for what is missing or of the wrong kind.
 class Decoder {
@@ -138,9 +21,11 @@ class Decoder {
   Decoder(std::string text, std::string_view what, ErrorCode code)
       : what_(what), code_(code), document_(std::move(text), code, what), root_(document_.root()) {}
 
-  void read_head(Manifest& manifest) const {
+  // Returns the format.
+  std::int64_t read_head(Manifest& manifest) const {
     const std::int64_t format = number(root_, "format");
-    if (format != kManifestFormat) unknown("format", std::to_string(format));
+    if (format != kListedFormat && format != kTabledFormat)
+      unknown("format", std::to_string(format));
     for (const JsonView feature : array(root_, "requires")) {
       if (as_text(feature, "requires") != kTablesFeature) {
         unknown("feature", as_text(feature, "requires"));
@@ -148,9 +33,10 @@ class Decoder {
     }
     manifest.run_id = text(root_, "run");
     manifest.ranks = small_number(root_, "ranks");
+    return format;
   }
 
-  [[nodiscard]] TablePlaces read_contents(Manifest& manifest) const {
+  void read_extras(Manifest& manifest) const {
     const auto id = CheckpointId::parse(text(root_, "id"));
     if (!id) wrong("id", "a checkpoint's id");
     manifest.id = *id;
@@ -161,7 +47,30 @@ class Decoder {
     for (const auto [key, value] : object(root_, "metrics")) {
       manifest.metrics[std::string(key)] = as_metric(value);
     }
+  }
+
+  void read_files(Manifest& manifest) const {
     for (const JsonView file : array(root_, "files")) manifest.files.push_back(read_file(file));
+  }
+
+  void read_rank_tables(Manifest& manifest) const {
+    manifest.rank_tables = hashes(root_, "rank_tables");
+    if (std::ssize(manifest.rank_tables) != manifest.ranks)
+      wrong("rank_tables", "one for each rank");
+  }
+
+  void read_tensor_table(Manifest& manifest) const {
+    for (const JsonView grids : array(root_, "tilings")) {
+      Tiling& tiling = manifest.tilings.emplace_back();
+      for (const JsonView grid : as_array(grids, "tilings")) tiling.push_back(read_grid(grid));
+    }
+    manifest.tensors.reserve(array(root_, "tensors").size());
+    for (const JsonView tensor : array(root_, "tensors")) {
+      manifest.tensors.push_back({read_spec(tensor), {}, index(tensor, "tiling")});
+    }
+  }
+
+  [[nodiscard]] TablePlaces read_tensors(Manifest& manifest) const {
     TablePlaces places;
     manifest.tensors.reserve(array(root_, "tensors").size());
     for (const JsonView tensor : array(root_, "tensors")) {
@@ -279,6 +188,16 @@ class Decoder {
     wrong("hex", "pairs of hexadecimal digits");
   }
 
+  [[nodiscard]] std::vector<Hash> hashes(JsonView parent, std::string_view key) const {
+    std::vector<Hash> all;
+    for (const JsonView value : array(parent, key)) {
+      const auto parsed = Hash::from_hex(as_text(value, key));
+      if (!parsed) wrong(key, "a list of hashes with 32 digits");
+      all.push_back(*parsed);
+    }
+    return all;
+  }
+
   [[nodiscard]] FileEntry read_file(JsonView json) const {
     const JsonView hash = field(json, "hash");
     if (text(hash, "algorithm") != kHashAlgorithm) unknown("hash", text(hash, "algorithm"));
@@ -287,11 +206,7 @@ class Decoder {
     file.role = choice<FileEntry::Role>(json, "role", kRoles);
     file.size = index(json, "size");
     file.block_size = index(hash, "block_size");
-    for (const JsonView block : array(hash, "blocks")) {
-      const auto parsed = Hash::from_hex(as_text(block, "blocks"));
-      if (!parsed) wrong("blocks", "a list of hashes with 32 digits");
-      file.blocks.push_back(*parsed);
-    }
+    file.blocks = hashes(hash, "blocks");
     return file;
   }
 
@@ -315,22 +230,39 @@ class Decoder {
     return spec;
   }
 
+  [[nodiscard]] Region read_region(JsonView json, std::string_view key) const {
+    if (has(json, "start") == has(json, "begin")) wrong(key, "boxes or ranges");
+    if (has(json, "begin")) return FlatRange{number(json, "begin"), number(json, "count")};
+    Box box;
+    box.start = shape(json, "start");
+    box.extent = shape(json, "extent");
+    return box;
+  }
+
   [[nodiscard]] std::vector<Piece> read_pieces(JsonView list) const {
     std::vector<Piece> pieces;
     for (const JsonView json : as_array(list, "pieces")) {
       Piece& piece = pieces.emplace_back();
       piece.file = index(json, "file");
       piece.offset = index(json, "offset");
-      if (has(json, "start") == has(json, "begin")) wrong("pieces", "boxes or ranges");
-      if (has(json, "start")) {
-        Box& box = piece.region.emplace<Box>();
-        box.start = shape(json, "start");
-        box.extent = shape(json, "extent");
-      } else {
-        piece.region = FlatRange{number(json, "begin"), number(json, "count")};
-      }
+      piece.region = read_region(json, "pieces");
     }
     return pieces;
+  }
+
+  [[nodiscard]] Grid read_grid(JsonView json) const {
+    Grid grid{read_region(json, "tilings")};
+    grid.rank = small_number(json, "rank");
+    for (const JsonView repeat : array(json, "repeat")) {
+      std::int64_t rank_step = 0;
+      if (field(repeat, "rank_step").get(rank_step) != simdjson::SUCCESS ||
+          !std::in_range<int>(rank_step)) {
+        wrong("rank_step", "a whole number between -2^31 and 2^31");
+      }
+      grid.repeats.push_back({index(repeat, "axis"), number(repeat, "count"),
+                              number(repeat, "step"), static_cast<int>(rank_step)});
+    }
+    return grid;
   }
 
   std::string what_;
@@ -366,19 +298,18 @@ void read_tables(Manifest& manifest, const TablePlaces& places, std::string_view
   }
 }
 
-}  // namespace
-
-EncodedManifest encode_manifest(const Manifest& manifest, std::size_t table_pieces) {
-  EncodedManifest encoded;
-  const TablePlaces places = fill_tables(manifest, table_pieces, encoded.tables);
-  std::vector<FileEntry> files = manifest.files;
-  for (const auto& table : encoded.tables) files.push_back(table.file);
-  std::string head = fmt::format(R"({{"format":{},"requires":[{}],"run":{},"step":{},"ranks":{},)",
-                                 kManifestFormat, places.empty() ? "" : json_string(kTablesFeature),
-                                 json_string(manifest.run_id), manifest.id.step, manifest.ranks);
-  encoded.text = add_checksum(contents_json(std::move(head), manifest, files, places));
-  return encoded;
+void read_tensor_table(Manifest& manifest, std::string_view what, const TableReader& read_table) {
+  damaged_unless(what, [&] { check_files(manifest.files); });
+  const auto table =
+      std::ranges::find(manifest.files, kTensorTableName, &FileEntry::path_in_folder);
+  if (table == manifest.files.end() || table->role != FileEntry::Role::kTable) {
+    throw make_error(ErrorCode::kDamaged, "{} is malformed: it lists no {}", what,
+                     kTensorTableName);
+  }
+  Decoder(read_table(*table), table->path, ErrorCode::kDamaged).read_tensor_table(manifest);
 }
+
+}  // namespace
 
 Manifest decode_manifest(std::string_view text, std::string_view what,
                          const TableReader& read_table) {
@@ -388,22 +319,48 @@ Manifest decode_manifest(std::string_view text, std::string_view what,
   }
   verify_checksum(text, what);
   Manifest manifest;
-  const TablePlaces places = [&] {
+  TablePlaces places;
+  {
     const Decoder decoder(std::string(text), what, ErrorCode::kDamaged);
-    decoder.read_head(manifest);
-    return decoder.read_contents(manifest);
-  }();
+    const std::int64_t format = decoder.read_head(manifest);
+    decoder.read_extras(manifest);
+    decoder.read_files(manifest);
+    if (format == kTabledFormat) decoder.read_rank_tables(manifest);
+    if (format == kListedFormat) places = decoder.read_tensors(manifest);
+  }
   if (!places.empty()) read_tables(manifest, places, what, read_table);
+  if (!manifest.rank_tables.empty()) read_tensor_table(manifest, what, read_table);
   damaged_unless(what, [&] { check_manifest(manifest); });
   return manifest;
 }
 
-std::string encode_report(const Manifest& part) { return contents_json("{", part, part.files, {}); }
+Manifest decode_rank_table(std::string text, std::string_view what, int rank, int ranks) {
+  Manifest part{.ranks = ranks};
+  const Decoder decoder(std::move(text), what, ErrorCode::kDamaged);
+  decoder.read_files(part);
+  const auto is_shard = [](const FileEntry& file) {
+    return file.role == FileEntry::Role::kModel || file.role == FileEntry::Role::kState;
+  };
+  const auto is_own = [&](const TensorEntry& tensor) {
+    return tensor.spec.per_rank && tensor.spec.per_rank->rank == rank;
+  };
+  if (!decoder.read_tensors(part).empty() || !std::ranges::all_of(part.files, is_shard) ||
+      !std::ranges::all_of(part.tensors, is_own)) {
+    throw make_error(ErrorCode::kDamaged,
+                     "{} is malformed: it lists more than the shards and the per-rank values of "
+                     "rank {}",
+                     what, rank);
+  }
+  damaged_unless(what, [&] { check_manifest(part); });
+  return part;
+}
 
 Manifest decode_report(std::string text, std::string_view what) {
   Manifest part;
   const Decoder decoder(std::move(text), what, ErrorCode::kInvalid);
-  if (!decoder.read_contents(part).empty()) {
+  decoder.read_extras(part);
+  decoder.read_files(part);
+  if (!decoder.read_tensors(part).empty()) {
     throw make_error(ErrorCode::kInvalid, "{} is malformed: it refers to a piece table", what);
   }
   return part;
