@@ -19,9 +19,9 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 // Programs that are already compiled rely on these. A struct that grows needs its kFirstSize.
-static_assert(offsetof(stepwell_tensor, subset) == 104 && sizeof(stepwell_run_options) == 296 &&
-              sizeof(stepwell_lane) == 24 && sizeof(stepwell_reader_options) == 64 &&
-              sizeof(stepwell_checkpoint_info) == 72);
+static_assert(offsetof(stepwell_tensor, subset) == 104 &&
+              offsetof(stepwell_run_options, step_timeout) == 296 && sizeof(stepwell_lane) == 24 &&
+              sizeof(stepwell_reader_options) == 64 && sizeof(stepwell_checkpoint_info) == 72);
 
 #define ASSERT_OK(call) ASSERT_EQ(call, STEPWELL_OK) << stepwell_error_message()
 
