@@ -23,6 +23,7 @@ from ._options import Keep, Timeouts
 from ._reading import Checkpoint, CheckpointInfo, Reader, follow
 from ._reading import open as open
 from ._run import Run
+from ._subsets import Subset
 from ._trials import Trial, best, top
 
 __version__ = _core.version()
@@ -48,6 +49,7 @@ __all__ = [
     "Run",
     "Stopped",
     "StorageError",
+    "Subset",
     "TimedOutError",
     "Timeouts",
     "Trial",

@@ -57,6 +57,7 @@ class Boxes:
         self.held: list[object] = []
         # By name: what `allocate` must know to make an array that is more than dense and plain.
         self.forms: dict[str, Form] = {}
+        self.distributed: list[str] = []  # arrays that need not have a row on this rank
 
 
 class ArrayLibrary(Protocol):

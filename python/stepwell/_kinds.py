@@ -5,7 +5,9 @@ import sys
 
 from . import _plain_objects
 from ._boxes import How
+from ._errors import InvalidError
 from ._objects import RESIZE_RULES, PerRank, Tracked
+from ._subsets import Held, Subset
 
 # By the framework's package: a module whose `class_for(name, value)` gives a subclass of Tracked,
 # or None. The first counts, as on its torch back end a Keras model is a torch.nn.Module too.
@@ -25,7 +27,12 @@ def frameworks_kind(name: str, value: object) -> type[Tracked] | None:
 
 def adopt(name: str, value: object, allow_nan: bool = False) -> Tracked:
     how = How(allow_nan=allow_nan)
+    if isinstance(value, Subset):
+        members = [one for own in value.objects for one in adopt(name, own, allow_nan).members()]
+        return Held(name, value, how, members)
     if isinstance(value, PerRank):
+        if isinstance(value.value, Subset):
+            raise InvalidError(f"'{name}' is saved by each rank; track it without Subset")
         how = how._replace(on_resize=RESIZE_RULES.index(value.on_resize))
         value = value.value
     kind = frameworks_kind(name, value) or _plain_objects.class_for(name, value)

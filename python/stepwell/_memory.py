@@ -84,7 +84,12 @@ class Rows(Boxes):
         for index, row in enumerate(self.rows[begin:], begin):
             if row[0] in names and not row[5].part:
                 part = (tuple(row[3]), (0,) * len(row[3]), rank == 0)
-                self.rows[index] = (*row[:5], row[5]._replace(part=part))
+                how = (
+                    row[5]._replace(may_differ=True)
+                    if row[5].subset
+                    else row[5]._replace(part=part)
+                )
+                self.rows[index] = (*row[:5], how)
                 changed.append(row)
         return changed
 

@@ -6,7 +6,7 @@ import json
 import random
 import sys
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,14 @@ class PerRank:
             raise InvalidError(f"on_resize must be one of {RESIZE_RULES}, not {self.on_resize!r}")
 
 
+class Source(NamedTuple):
+    """The saved parameter group that one of this job goes on from."""
+
+    share: str
+    group: int
+    groups: int  # of that share
+
+
 @dataclasses.dataclass
 class Context:
     """What the objects of one save or load have in common."""
@@ -42,6 +50,9 @@ class Context:
     # Tracked modules note their tensors' names by id, for the optimizers.
     tensor_names: dict[int, str] = dataclasses.field(default_factory=dict)
     parameters: set[int] = dataclasses.field(default_factory=set)  # the ids, as `check` finds them
+    ties: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # of Subsets
+    # By an optimizer's id, for each of its groups, if it or the checkpoint's is a Subset.
+    sources: dict[int, list[Source | None]] = dataclasses.field(default_factory=dict)
 
 
 class Tracked:
@@ -53,6 +64,7 @@ class Tracked:
     needs_same_class = False
     warns_of_resize = True
     may_be_reshaped = True  # `load` takes arrays of the shapes that training has led to
+    share_key = ""  # see _shares.py
 
     def __init__(self, name: str, value: Any, how: How) -> None:
         self.name = name
@@ -84,11 +96,22 @@ class Tracked:
     def close(self) -> None:
         """The run is over."""
 
+    def members(self) -> "list[Tracked]":
+        """Those of a Subset, or else itself."""
+        return [self]
+
+    def parameter_groups(self, context: Context) -> list[list[str]] | None:
+        """For an optimizer or scheduler, the names of the parameters that it serves."""
+        return None
+
     def split(self, state: Any) -> _tree.Split:
         return _tree.Split(state, self.name, self.prefix)
 
     def describe(self, rows: Rows, context: Context) -> None:
         """Adds the rows of a snapshot."""
+        self.describe_state(rows, context)
+
+    def describe_state(self, rows: Rows, context: Context) -> _tree.Split:
         split, begin = self.split(self.state(context)), len(rows.rows)
         rows.forms = {}
         self.add_arrays(rows, split.arrays, context)
@@ -104,7 +127,8 @@ class Tracked:
             own[f"{self.name}/@values"] = self._hash
         rows.add(own, self.how._replace(in_model=False))
         if notes:
-            rows.add(self._padded(NOTES, _json(notes)), RANKS_OWN._replace(subset=self.how.subset))
+            rows.add(self._padded(NOTES, _json(notes)), RANKS_OWN)
+        return split
 
     def _padded(self, suffix: str, text: bytes) -> dict[str, Any]:
         # With the same rows as last time, the library keeps its layout.
@@ -236,7 +260,7 @@ def _json(value: Any) -> bytes:
 class Generator(Tracked):
     """A random generator of Python, NumPy or PyTorch."""
 
-    order = 2  # loading the others may draw from it
+    order = 3  # loading the others may draw from it
 
     def __init__(self, name: str, value: Any, how: How) -> None:
         super().__init__(name, value, how)

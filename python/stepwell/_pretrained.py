@@ -1,4 +1,4 @@
-"""The files that Hugging Face's from_pretrained needs beside the weights."""
+"""What Hugging Face's models say of themselves: the files for from_pretrained, and their ties."""
 
 import copy
 import sys
@@ -29,3 +29,17 @@ def config_files(model: Any) -> dict[str, bytes]:
     if model.can_generate():
         files["generation_config.json"] = model.generation_config
     return {name: one.to_json_string().encode() for name, one in files.items()}
+
+
+def ties(model: Any) -> dict[str, str]:
+    """What the Transformers models in `model` declare: names, each with the one it is tied to."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(model, torch.nn.Module):
+        return {}
+    from ._torch_wrappers import with_plain_prefixes
+
+    return {
+        prefix + alias: prefix + first
+        for prefix, module in with_plain_prefixes(model, "")
+        for alias, first in (vars(module).get("all_tied_weights_keys") or {}).items()
+    }

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, SupportsFloat
 
-from . import _core
+from . import _core, _shares
 from ._boxes import How
 from ._errors import DamagedError, InvalidError, MismatchError, NotFoundError, RetiredError
 from ._kinds import adopt
@@ -14,6 +14,7 @@ from ._memory import Rows, collector_paused
 from ._objects import Context
 from ._options import Location, Time, encode_location, nanoseconds, numbers_of
 from ._stored import OWN_NAMES, SKELETON, Plan, Stored
+from ._subsets import Subset
 from ._tracker import in_order, plan_object
 
 
@@ -73,10 +74,11 @@ class Checkpoint(CheckpointInfo):
             plan_object(plan, tracked, rank, context)
         rows = plan.memory.rows
         there = [stored.named(None if row[5].on_resize is None else 0).get(row[0]) for row in rows]
+        wholes = [name for name, value in objects.items() if not isinstance(value, Subset)]
         expected = [
-            name for one in objects for name in stored.names_of(one) if OWN_NAMES not in name
+            name for one in wholes for name in stored.names_of(one) if OWN_NAMES not in name
         ]
-        unwanted = set(plan.unwanted)
+        unwanted = {*plan.unwanted, *plan.memory.distributed}
         expected = [name for name in expected if name not in unwanted]
         rows, differences = _core.fit(rows, there, expected, plan.differences)
         if differences and not allow_change:
@@ -95,16 +97,14 @@ class Checkpoint(CheckpointInfo):
 
         `rank` chooses among per-rank values.
         """
-        stored = self._stored()
+        stored = _shares.whole(self._stored(), name)
         holder = _holder(stored, name, rank)
         if document := stored.document(name, holder):
             skeleton = document["state"]
         elif name == "model" and (names := stored.names_of(name)):
             skeleton = dict.fromkeys(names, ("numpy",))  # not written from Python
         else:
-            objects = {
-                t[0].removesuffix(SKELETON) for t in stored.tensors if t[0].endswith(SKELETON)
-            }
+            objects = {t[0].partition("/")[0] for t in stored.tensors if t[0].endswith(SKELETON)}
             raise NotFoundError(
                 f"checkpoint {self.id} has no '{name}'{f' of rank {rank}' if rank else ''}; it has "
                 f"{', '.join(sorted(objects)) or 'no Python objects'}"

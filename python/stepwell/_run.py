@@ -193,7 +193,8 @@ class Run:
             self._core = core = _core.Run(self._group, options)
             self._tenure = _process.Tenure(self, core, self._location)
             if model := self._tracker.objects.get("model"):
-                self._side_files = _pretrained.config_files(model.value) | self._side_files
+                for member in model.members():
+                    self._side_files = _pretrained.config_files(member.value) | self._side_files
             self._hand_over_extras()
             self._tracker.start(core, self._overlap)
             self._tenure.begin_training()
@@ -212,7 +213,7 @@ class Run:
         self.fail(Error("it was left open, and its process has opened the run again"))
 
     def _late_options(self) -> dict[str, object]:
-        values = [tracked.value for tracked in self._tracker.objects.values()]
+        values = [tracked.value for tracked in self._tracker.members()]
         if not any(name[0] != "@" for name in self._tracker.objects):
             raise InvalidError("nothing is tracked; first call run.track(model=model, ...)")
         batches = [value for value in values if isinstance(value, Batches)]

@@ -1,6 +1,5 @@
 """PyTorch as an array library."""
 
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,6 @@ _DTYPES = {stored: dtype for dtype, stored in _STORED.items()}
 # A complex tensor may be conjugated lazily, and an element of "F4" holds two values.
 _SIMPLE = {dtype: stored for dtype, stored in _STORED.items() if stored not in ("C64", "F4")}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_EVEN_CUT = "place it by Shard and Replicate, on a mesh of all ranks"
 USE_FSDP = "shard the model with PyTorch's fully_shard, or use DeepSpeed's own checkpoints"
 
 
@@ -42,6 +40,10 @@ def allocate(name: str, dtype: str, shape: Shape, like: Any, form: Form | None) 
         raise InvalidError(f"'{name}' has the type {dtype}, which this PyTorch lacks")
     kind, shape = _DTYPES[dtype], _in_elements(dtype, shape)
     known = isinstance(like, torch.Tensor) and not torch.nn.parameter.is_lazy(like)
+    if known and is_sharded(like) and form and "shards" in form:
+        from ._torch_dtensors import empty
+
+        return empty(shape, kind, like.device_mesh, form["shards"])
     # A per-rank value is saved as the local part alone.
     if known and is_sharded(like) and shape in (like.shape, like.to_local().shape):
         return torch.empty_like(like, dtype=kind)
@@ -137,16 +139,23 @@ def _add_any(boxes: Boxes, name: str, tensor: torch.Tensor, how: How, copies: li
         raise unsupported(name, "a lazy module's parameter before its first forward pass", advice)
     if hasattr(tensor, "ds_id"):
         raise unsupported(name, "partitioned by DeepSpeed's ZeRO-3", USE_FSDP)
-    sharded, original = is_sharded(tensor), tensor
-    if sharded:
-        tensor, how = _local_part(name, tensor.detach(), how)
-    if problem := _problem_of(tensor, sharded):
+    if problem := _problem_of(getattr(tensor, "_local_tensor", tensor), is_sharded(tensor)):
         raise unsupported(name, *problem)
+    if is_sharded(tensor):
+        from ._torch_dtensors import local_boxes
+
+        boxes.distributed.append(name)
+        for box, placed in local_boxes(name, tensor, how):
+            _add_box(boxes, name, box, placed, copies)
+        return
+    if form := _form_of(tensor):
+        boxes.forms[name] = form
     with torch._C.DisableTorchFunctionSubclass():
         tensor = tensor.detach()
-    if not sharded and (form := _form_of(original)):
-        boxes.forms[name] = form
+    _add_box(boxes, name, tensor, how, copies)
 
+
+def _add_box(boxes: Boxes, name: str, tensor: torch.Tensor, how: How, copies: list[Any]) -> None:
     dtype = _STORED[tensor.dtype]
     if dtype == "F4":
         tensor = tensor.view(torch.uint8)  # few operations know the type
@@ -215,33 +224,3 @@ def _copy(source: torch.Tensor, target: torch.Tensor) -> bool:
             return torch.equal(held.view(torch.uint8), source.view(torch.uint8))
         reach += stride * (size - 1)
     return True
-
-
-def _local_part(name: str, tensor: Any, how: How) -> tuple[torch.Tensor, How]:
-    from torch.distributed.tensor import Replicate, Shard
-
-    mesh, whole = tensor.device_mesh, tuple(tensor.shape)
-    place = mesh.get_coordinate()
-    if place is None:
-        raise unsupported(name, "a DTensor whose mesh leaves this rank out", _EVEN_CUT)
-    start, extent = [0] * len(whole), list(whole)
-    sharded = False
-    for axis, placement in enumerate(tensor.placements):
-        if type(placement) is Shard:
-            # As torch.chunk cuts: the last parts may be short or empty.
-            length = extent[placement.dim]
-            chunk = -(-length // mesh.size(axis))
-            skipped = min(chunk * place[axis], length)
-            start[placement.dim] += skipped
-            extent[placement.dim] = min(chunk, length - skipped)
-            sharded = True
-        elif type(placement) is not Replicate:
-            raise unsupported(name, f"a DTensor placed as {placement!r}", _EVEN_CUT)
-    local = tensor.to_local()
-    if local.numel() == 0 == math.prod(extent):
-        local = local.reshape(extent)
-    if list(local.shape) != extent:
-        raise unsupported(name, "a DTensor that is not cut as torch.chunk cuts", _EVEN_CUT)
-    if not sharded or how.on_resize is not None:
-        return local, how
-    return local, how._replace(part=(whole, tuple(start), True))

@@ -18,7 +18,8 @@ from ._errors import MismatchError
 from ._memory import Rows
 from ._objects import RANKS_OWN, Context, Generator, Tracked
 from ._stored import Plan
-from ._torch_optimizers import Optimizer, Partitioned, unwrapped
+from ._torch_groups import Regrouped, Scheduler, optimizer_of
+from ._torch_optimizers import Partitioned, unwrapped
 from ._torch_wrappers import inner_name, locate, plain_keys, with_plain_prefixes
 
 _EXTRA_STATE = "_extra_state"
@@ -76,7 +77,10 @@ class Module(Tracked):
         changed = rows.let_first_rank_save(begin, names, context.rank)
         if not self._broadcasts_buffers():
             own = RANKS_OWN._replace(allow_nan=self.how.allow_nan)
-            rows.rows += [(self._own_name(row[0]), *row[1:5], own) for row in changed]
+            rows.rows += [
+                (self._own_name(row[0]), *row[1:5], own._replace(subset=row[5].subset))
+                for row in changed
+            ]
 
     def _own_name(self, name: str) -> str:
         return f"{self.name}/@own/{name.removeprefix(self.prefix)}"
@@ -301,7 +305,9 @@ def _is_filled(root: torch.nn.Module, state: dict[str, Any]) -> bool:
 def class_for(name: str, value: object) -> type[Tracked] | None:
     zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
     if isinstance(value, torch.optim.Optimizer):
-        return Partitioned if isinstance(unwrapped(value), zero) else Optimizer
+        return Partitioned if isinstance(unwrapped(value), zero) else Regrouped
     if isinstance(value, torch.nn.Module):
         return Module
+    if optimizer_of(value) is not None:
+        return Scheduler
     return Generator if isinstance(value, torch.Generator) else None

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable
 
-from . import _core
+from . import _core, _shares
 from ._boxes import Row
 from ._errors import InvalidError
 from ._kinds import KINDS, adopt, frameworks_kind
@@ -11,6 +11,7 @@ from ._memory import LIBRARIES, Rows, collector_paused
 from ._objects import RESIZE_RULES, Context, GlobalGenerators, PerRank, Tracked
 from ._overlap import Overlap
 from ._stored import OWN_NAMES, SKELETON, Plan, Stored
+from ._subsets import settle_restore
 from ._unchanged import UnchangedWeights
 
 GENERATORS = "@rng"
@@ -28,6 +29,11 @@ def in_order(objects: Iterable[Tracked]) -> list[Tracked]:
 
 
 def plan_object(plan: Plan, tracked: Tracked, rank: int | None, context: Context) -> None:
+    for member in tracked.members():
+        _plan_member(_shares.plan_for(plan, member, context), member, rank, context)
+
+
+def _plan_member(plan: Plan, tracked: Tracked, rank: int | None, context: Context) -> None:
     document = plan.stored.document(tracked.name, rank)
     if rank is not None:  # other ranks' arrays may have other names
         own = plan.stored.named(rank)
@@ -84,12 +90,16 @@ class Tracker:
         self.objects[GENERATORS] = adopt(GENERATORS, PerRank(GlobalGenerators()))
         self.objects[GENERATORS].warns_of_resize = False
 
+    def members(self) -> list[Tracked]:
+        return [member for tracked in self.objects.values() for member in tracked.members()]
+
     def versions(self) -> dict[str, str]:
         """By what is tracked and not by what is imported, as one rank may import more."""
         used = {"numpy"}
-        for tracked in self.objects.values():
+        for tracked in self.members():
             modules = (base.__module__.partition(".")[0] for base in type(tracked.value).__mro__)
-            used.update(_FRAMEWORKS.intersection(modules))
+            # Stages need not all be built with the same frameworks.
+            used.update(set(modules).intersection(LIBRARIES if tracked.how.subset else _FRAMEWORKS))
         versions = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in used}
         return versions | {"Python": sys.version.split()[0]}
 
@@ -97,7 +107,7 @@ class Tracker:
     def start(self, core: _core.Run, overlap: bool) -> None:
         self._core = core
         if overlap:
-            values = (tracked.value for tracked in self.objects.values())
+            values = (tracked.value for tracked in self.members())
             self._overlap = Overlap(values, core)
         for tracked in self.objects.values():
             weights = tracked.name == "model" if "model" in self.objects else tracked.holds_weights
@@ -113,7 +123,7 @@ class Tracker:
 
     def _check_start(self) -> Rows:
         """Returns what the ranks compare before the first step."""
-        for tracked in self.objects.values():
+        for tracked in self.members():
             frameworks_kind(tracked.name, tracked.value)  # one may have taken it over since
         context = self._context()
         memory = self._describe(self.objects.values(), context)
@@ -154,7 +164,8 @@ class Tracker:
         return memory
 
     def _watch(self, memory: Rows) -> None:
-        if self._group.rank == 0 and any(row[5].in_model for row in memory.rows):
+        # One stage of several may well be frozen.
+        if self._group.rank == 0 and any(r[5].in_model and not r[5].subset for r in memory.rows):
             self._unchanged.look(memory.rows, self._core.step())
 
     def _context(self) -> Context:
@@ -196,12 +207,13 @@ class Tracker:
                     plan.unwanted.append(name)
         for tracked in in_order(self.objects.values()):
             if model_only:
-                if tracked.how.in_model:
-                    tracked.plan_start(plan, context)
+                for member in tracked.members() if tracked.how.in_model else ():
+                    member.plan_start(_shares.plan_for(plan, member, context), context)
             elif tracked.how.on_resize is None:
                 plan_object(plan, tracked, None, context)
             elif tracked.name != GENERATORS or stored.names_of(GENERATORS):
                 self._plan_per_rank(plan, tracked, context)
+        settle_restore(plan, self.objects.values(), context.rank)
         self._track(plan.memory)
         return plan.unwanted, plan.differences
 

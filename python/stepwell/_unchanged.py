@@ -63,6 +63,12 @@ class UnchangedWeights:
         return False
 
 
+def sample_of(row: Row) -> list[int]:
+    """Hashes of some chunks of a box."""
+    step = _CHUNK * (1 + size_of(row) // _SMALL)
+    return [_hash(row, offset) for offset in range(0, size_of(row), step)]
+
+
 def _box(row: Row) -> object:
     return row[0], row[5].part
 
