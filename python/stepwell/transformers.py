@@ -172,6 +172,8 @@ class _Job:
             scaler=trainer.accelerator.scaler,
             trainer=PerRank(_Progress(self), "copy_first"),
         )
+        # It counts steps, and _check_batch sees to it that they mean the same.
+        run._tracker.objects["trainer"].warns_of_resize = False
         # TRL moves it towards the model.
         if getattr(trainer.args, "sync_ref_model", False):
             run.track(reference=getattr(trainer, "ref_model", None))
@@ -186,7 +188,7 @@ class _Job:
         if self._options.get("rng", True):
             self.saved_place = self.restored.get("data")
         # Setting up disturbs these two, so they are put back where Trainer loads its own.
-        self._generators: dict[str, Any] | None = GlobalGenerators().get_state()
+        self._generators = GlobalGenerators().get_state() if run.step > 0 else None
         self._settings = [dict(group) for group in trainer.optimizer.param_groups]
 
     def _check_batch(self) -> None:

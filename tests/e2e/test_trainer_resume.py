@@ -64,6 +64,7 @@ DATA_CASES = {
     "augmented": (Noisy(), {}),
     "one_batch_a_step": (Noisy(), ONE_BATCH),
     "by_length": (DATA, {"train_sampling_strategy": "group_by_length"}),
+    "eval_on_start": (DATA, {"eval_on_start": True}),
     "stream": (Stream(), {}),
     "augmented_by_workers": (Noisy(), {"dataloader_num_workers": 2}),
     "plain_by_workers": (DATA, {"dataloader_num_workers": 1}),

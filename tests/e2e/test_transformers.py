@@ -114,7 +114,7 @@ def test_an_exception_fails_the_run(location, stepwell):
         new_trainer(location).train("some/folder")
 
 
-def test_two_ranks_stop_on_a_signal_and_resume(processes, stepwell, location):
+def test_two_ranks_stop_on_a_signal_and_resume(processes, stepwell, location, capfd):
     job = start_script(processes, "trainer_job.py", location, launcher="torchrun", ranks=2).wait()
     assert job.stdout.count("resumed to the same bits") == 2
     stopped, last = stepwell.ls(location)
@@ -122,6 +122,9 @@ def test_two_ranks_stop_on_a_signal_and_resume(processes, stepwell, location):
     assert (last["step"], last["ranks"]) == (40, 2)
     alone = new_trainer(location, num_train_epochs=21, gradient_accumulation_steps=4)
     assert alone.train().global_step == 42
+    log = capfd.readouterr().err
+    assert "resumed from step 40" in log
+    assert "samples are lost" not in log
 
 
 @pytest.fixture
