@@ -61,6 +61,7 @@ class Tracked:
 
     order = 1  # in which objects are visited
     holds_weights = False
+    is_torch_optimizer = False
     needs_same_class = False
     warns_of_resize = True
     may_be_reshaped = True  # `load` takes arrays of the shapes that training has led to
@@ -92,6 +93,10 @@ class Tracked:
     def has_begun(self) -> bool:
         """Whether, after a step, it has the kind of state that it will be saved with."""
         return True
+
+    def is_frozen(self) -> bool:
+        """Whether its weights are meant to stay as they are."""
+        return False
 
     def close(self) -> None:
         """The run is over."""
@@ -187,7 +192,7 @@ class Tracked:
             shapes = {name: tensor[2] for name, tensor in plan.stored.named(rank).items()}
             targets = {n: a for n, a in targets.items() if shapes.get(n) == a.shape}
         new = {name: tag for name, tag in tags.items() if name not in targets}
-        targets |= plan.stored.allocate(self.name, rank, new, now.arrays)
+        targets |= plan.stored.allocate(self.name, rank, new, now.arrays, kept=targets)
         joiner = plan.stored.joiner(self.name, rank, plan.memory.fill(targets, self.how), now)
         plan.loads.append(lambda: self.load(joiner.join(saved, self.name, self.prefix)))
 
@@ -274,6 +279,20 @@ class Generator(Tracked):
                 kept = self._copies[name] = np.empty_like(array)
             kept[...] = array
         rows.add({name: self._copies[name] for name in arrays}, self.how)
+
+    def notes(self, split: _tree.Split, rows: list[Row]) -> dict[str, Any]:
+        # The state of NumPy's leaves out how many others it has spawned.
+        spawned = getattr(self._seeds(), "n_children_spawned", 0)
+        return super().notes(split, rows) | ({"spawned": spawned} if spawned else {})
+
+    def plan(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
+        super().plan(plan, saved, rank, context)
+        if isinstance(seeds := self._seeds(), np.random.SeedSequence):
+            spawned = plan.stored.notes(self.name, rank).get("spawned", 0)
+            plan.loads.append(lambda: seeds.spawn(max(0, spawned - seeds.n_children_spawned)))
+
+    def _seeds(self) -> object:
+        return getattr(getattr(self.value, "bit_generator", None), "seed_seq", None)
 
     def state(self, context: Context) -> Any:
         if isinstance(self.value, random.Random):

@@ -1,12 +1,15 @@
 """The kinds of objects that need no framework."""
 
 import random
+import weakref
 from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
 
+from . import _tree
 from ._batches import Batches
+from ._boxes import Row
 from ._errors import InvalidError
 from ._memory import TAGS, is_array, library
 from ._objects import Context, Generator, GlobalGenerators, Tracked
@@ -28,10 +31,16 @@ class Array(Tracked):
 
 
 class Container(Tracked):
-    """A dict or a list, which is updated where it is."""
+    """A dict or a list, which is updated where it is.
+
+    An entry that training has rebound is rebound by a restore too. Its first array may be someone
+    else's, as after `best = model.state_dict()`, and filling that would overwrite theirs.
+    """
 
     holds_weights = True
     _keep_new = False
+    # By name, before any restore: the array, and its type and shape.
+    _first: dict[str, tuple["weakref.ref[Any]", object]] | None = None
 
     def state(self, context: Context) -> Any:
         return self.value
@@ -44,6 +53,31 @@ class Container(Tracked):
         self._keep_new = plan.allow_change
         super().plan(plan, saved, rank, context)
 
+    def notes(self, split: _tree.Split, rows: list[Row]) -> dict[str, Any]:
+        arrays = split.arrays
+        if self._first is None:
+            layouts = {row[0]: (row[2], tuple(row[3])) for row in rows}
+            self._first = {
+                name: (weakref.ref(array), layouts[name])
+                for name, array in arrays.items()
+                if name in layouts and _may_be_rebound(array)
+            }
+        rebound = [name for name, (one, _) in self._first.items() if arrays.get(name) is not one()]
+        return super().notes(split, rows) | ({"rebound": rebound} if rebound else {})
+
+    def changed(self, plan: Plan, rank: int | None) -> set[str]:
+        changed, stored = super().changed(plan, rank), plan.stored.named(rank)
+        if self._first is None or plan.model_only:  # not this script's own checkpoint
+            return changed
+        # One that does not fit is left to be reported.
+        return changed | {
+            name
+            for name in plan.stored.notes(self.name, rank).get("rebound", ())
+            if name in self._first
+            and name in stored
+            and self._first[name][1] == (stored[name][1], tuple(stored[name][2]))
+        }
+
     def fills_in_place(self) -> bool:
         return True
 
@@ -55,6 +89,12 @@ class Container(Tracked):
             for name, array in current.items()
             if 0 not in array.shape and first_names[id(array)] == name
         }
+
+
+def _may_be_rebound(array: Any) -> bool:
+    # An optimizer may hold one that requires a gradient, and a read-only one is never filled.
+    is_writable = library(TAGS[type(array)]).is_writable(array)
+    return is_writable and not getattr(array, "requires_grad", False)
 
 
 def _assign(current: Any, saved: Any, keep_new: bool) -> Any:

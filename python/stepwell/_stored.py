@@ -85,17 +85,23 @@ class Stored:
         return document
 
     def allocate(
-        self, owner: str, rank: int | None, tags: Mapping[str, str], like: Arrays
+        self,
+        owner: str,
+        rank: int | None,
+        tags: Mapping[str, str],
+        like: Arrays,
+        kept: Arrays | None = None,
     ) -> dict[str, Any]:
-        """New arrays for those of the object `owner` that `tags` names, laid out as they were."""
+        """New arrays for those of the object `owner` that `tags` names, laid out as they were.
+        Another name for one of the `kept` arrays gets that one."""
         named, notes = self.named(rank), self.notes(owner, rank)
         if missing := [name for name in tags if name not in named]:
             raise DamagedError(f"the checkpoint refers to '{missing[0]}', but has no such tensor")
-        forms = notes.get("forms")
+        forms, kept = notes.get("forms"), kept or {}
         views = {
             name: view
             for name, view in notes.get("views", {}).items()
-            if name in tags and view[0] in tags
+            if name in tags and (view[0] in tags or (view[0] in kept and view[1] is None))
         }
 
         def new(name: str) -> Any:
@@ -104,7 +110,7 @@ class Stored:
 
         arrays = {name: new(name) for name in tags if name not in views}
         for name, (base, offset) in views.items():
-            view = arrays[base]
+            view = arrays[base] if base in arrays else kept[base]
             if offset is not None:
                 view = library(tags[name]).view(view, offset, *named[name][1:3])
             arrays[name] = new(name) if view is None else view

@@ -40,6 +40,9 @@ class Module(Tracked):
     def has_fixed_keys(self) -> bool:
         return True
 
+    def is_frozen(self) -> bool:
+        return {parameter.requires_grad for parameter in self.value.parameters()} == {False}
+
     def is_built(self, array: Any) -> bool:
         return isinstance(array, torch.nn.Parameter)
 

@@ -26,6 +26,7 @@ class Optimizer(Tracked):
 
     needs_same_class = True
     _converted: list[str] | None = None  # keys whose tensors state_dict gives in another type
+    is_torch_optimizer = True
 
     def kind(self) -> str:
         return type(unwrapped(self.value)).__name__

@@ -9,6 +9,7 @@ from ._errors import InvalidError
 from ._kinds import KINDS, adopt, frameworks_kind
 from ._memory import LIBRARIES, Rows, collector_paused
 from ._objects import RESIZE_RULES, Context, GlobalGenerators, PerRank, Tracked
+from ._optimizer_steps import OptimizerSteps, watch_optimizers
 from ._overlap import Overlap
 from ._stored import OWN_NAMES, SKELETON, Plan, Stored
 from ._subsets import settle_restore
@@ -81,6 +82,7 @@ class Tracker:
         self._plan: Plan | None = None
         self._overlap: Overlap | None = None
         self._unchanged = UnchangedWeights()
+        self._optimizers: list[OptimizerSteps] = []
         # Those whose state has yet to be seen after a step, and how they were named.
         self._unseen: list[Tracked] = []
         self._first_step = 0
@@ -120,6 +122,8 @@ class Tracker:
             plan.finish()
         self._held = None
         self._unseen = in_order(self.objects.values())
+        if self._group.rank == 0:
+            self._optimizers = watch_optimizers(self._unseen, self._first_step)
 
     def _check_start(self) -> Rows:
         """Returns what the ranks compare before the first step."""
@@ -139,6 +143,8 @@ class Tracker:
         """After a step or a save. Replaced tensors can be freed, and state that a checkpoint cannot
         hold is refused as soon as it is there."""
         self._held = None
+        for optimizer in self._optimizers:
+            optimizer.look(self._core.step(), saving=False)
         if begun := self._take_begun():
             self._first_context = self._first_context or self._context()
             with collector_paused():
@@ -164,8 +170,13 @@ class Tracker:
         return memory
 
     def _watch(self, memory: Rows) -> None:
+        weights = (tracked for tracked in self.objects.values() if tracked.how.in_model)
         # One stage of several may well be frozen.
-        if self._group.rank == 0 and any(r[5].in_model and not r[5].subset for r in memory.rows):
+        if (
+            self._group.rank == 0
+            and any(row[5].in_model and not row[5].subset for row in memory.rows)
+            and not all(tracked.is_frozen() for tracked in weights)
+        ):
             self._unchanged.look(memory.rows, self._core.step())
 
     def _context(self) -> Context:
@@ -185,6 +196,8 @@ class Tracker:
         memory = self._describe(self.objects.values(), self._context())
         self._take_begun()
         self._watch(memory)
+        for optimizer in self._optimizers:
+            optimizer.look(self._core.step(), saving=True)
         if self._overlap:
             self._overlap.mark(memory)
         self._track(memory)
