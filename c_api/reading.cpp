@@ -231,6 +231,15 @@ stepwell_status stepwell_checkpoint_export(const stepwell_checkpoint* checkpoint
   });
 }
 
+stepwell_status stepwell_checkpoint_export_sharded(const stepwell_checkpoint* checkpoint,
+                                                   const char* folder, int overwrite,
+                                                   uint64_t max_shard_size) {
+  return catching([&] {
+    required(checkpoint, "the checkpoint")
+        ->checkpoint.export_to(required(folder, "the folder"), overwrite != 0, max_shard_size);
+  });
+}
+
 stepwell_status stepwell_checkpoint_report(stepwell_checkpoint* checkpoint,
                                            const stepwell_metric* score) {
   return catching(

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <stepwell/reader.h>
 #include <stepwell/run.h>
+#include <stepwell/text.h>
 
 #include "base/lines.h"
 #include "cli/clean_up_signals.h"
@@ -64,13 +65,17 @@ int export_model(const Arguments& arguments) {
   if (folder.empty() || folder.find("://") != std::string::npos) {
     throw Error(ErrorCode::kInvalid, fmt::format("DIR must be a local folder, not '{}'", folder));
   }
+  std::optional<std::uint64_t> max_shard_size;
+  if (arguments.has("--max-shard-size")) {
+    max_shard_size = parse_bytes(arguments.text("--max-shard-size"));
+  }
   const StopSignals signals(signals_to_clean_up_after());
   CheckpointInfo info;
   try {
     RunReader reader(arguments.text("RUN"),
                      {.interrupted = [&] { return signals.received() != 0; }});
     const Checkpoint checkpoint = reader.open(arguments.text("--step", "latest"));
-    checkpoint.export_to(folder, arguments.has("--overwrite"));
+    checkpoint.export_to(folder, arguments.has("--overwrite"), max_shard_size);
     info = checkpoint.info();
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kInterrupted) throw;
@@ -134,15 +139,18 @@ Command verify_command() {
 
 Command export_command() {
   return {.name = "export",
-          .summary = "Write a checkpoint's model as one model.safetensors",
+          .summary = "Write a checkpoint's model as safetensors",
           .description = "Side files such as config.json come too; optimizer state does not.",
           .parameters = {run_parameter(),
                          {Kind::kPositional, "DIR", "The local folder to write to"},
                          {Kind::kOption, "--step", "latest (the default), best, a step or an id",
                           "WHICH"},
+                         {Kind::kOption, "--max-shard-size",
+                          "Split it into files of up to this size, with an index", "SIZE"},
                          {Kind::kFlag, "--overwrite", "Replace files that DIR already has"},
                          json_parameter()},
-          .examples = {"stepwell export runs/a model --step best"},
+          .examples = {"stepwell export runs/a model --step best",
+                       "stepwell export runs/a model --max-shard-size 5GB"},
           .run = export_model};
 }
 

@@ -61,12 +61,15 @@ class Checkpoint {
   // Targets on a GPU are written after the work already on `stream`, and are complete on return.
   void read(const std::vector<TensorTarget>& targets, GpuStream stream = nullptr) const;
 
-  // A local folder with the verified model and side files, and with `state` the rest too. From
-  // object storage it is a copy, which goes with this object.
+  // A local folder with the verified model and side files, and with `state` the rest too, which
+  // Hugging Face's from_pretrained loads. From object storage, or if the model was saved in pieces
+  // and has to be joined, it is made in TMPDIR and goes with this object.
   [[nodiscard]] std::filesystem::path local_folder(bool state = false);
 
-  // Writes one model.safetensors and the side files into `folder`.
-  void export_to(const std::filesystem::path& folder, bool overwrite = false) const;
+  // Writes one model.safetensors and the side files into `folder`. A model of more than
+  // `max_shard_size` bytes becomes several files and their model.safetensors.index.json.
+  void export_to(const std::filesystem::path& folder, bool overwrite = false,
+                 std::optional<std::uint64_t> max_shard_size = {}) const;
 
   // Records a score in the run under the reader's name; a nameless reader records nothing.
   void report(const Metrics& score);

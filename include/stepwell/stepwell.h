@@ -321,6 +321,10 @@ stepwell_status stepwell_checkpoint_local_folder(stepwell_checkpoint* checkpoint
                                                  const char** folder);
 stepwell_status stepwell_checkpoint_export(const stepwell_checkpoint* checkpoint,
                                            const char* folder, int overwrite);
+/* The same in files of up to `max_shard_size` bytes, with Hugging Face's index. */
+stepwell_status stepwell_checkpoint_export_sharded(const stepwell_checkpoint* checkpoint,
+                                                   const char* folder, int overwrite,
+                                                   uint64_t max_shard_size);
 stepwell_status stepwell_checkpoint_report(stepwell_checkpoint* checkpoint,
                                            const stepwell_metric* score);
 

@@ -40,11 +40,16 @@ void bind_checkpoint(nb::module_& module) {
              return bytes_of(self.call(
                  [&](Checkpoint& checkpoint) { return checkpoint.local_folder(state).string(); }));
            })
-      .def("export",
-           [](Self self, const nb::bytes& folder, bool overwrite) {
-             const std::string path = text_of(folder);
-             self.call([&](Checkpoint& checkpoint) { checkpoint.export_to(path, overwrite); });
-           })
+      .def(
+          "export",
+          [](Self self, const nb::bytes& folder, bool overwrite,
+             std::optional<std::uint64_t> max_shard_size) {
+            const std::string path = text_of(folder);
+            self.call([&](Checkpoint& checkpoint) {
+              checkpoint.export_to(path, overwrite, max_shard_size);
+            });
+          },
+          nb::arg(), nb::arg(), nb::arg().none())
       .def("report", [](Self self, const Metrics& score) {
         self.call([&](Checkpoint& checkpoint) { checkpoint.report(score); });
       });

@@ -123,12 +123,15 @@ class Checkpoint(CheckpointInfo):
         self._reported = True
 
     def folder(self, *, state: bool = False) -> Path:
-        """A local folder with the verified model and side files, for as long as this is open."""
+        """A verified local folder that from_pretrained loads, for as long as this is open."""
         return Path(os.fsdecode(self._noting(self._core.local_folder, state)))
 
-    def export(self, folder: Location, *, overwrite: bool = False) -> None:
-        """Writes one model.safetensors and the side files."""
-        self._noting(self._core.export, os.fsencode(folder), overwrite)
+    def export(
+        self, folder: Location, *, overwrite: bool = False, max_shard_size: int | str | None = None
+    ) -> None:
+        """Writes the side files and one model.safetensors, or files of a size such as "5GB"."""
+        limit = None if max_shard_size is None else _core.parse_bytes(str(max_shard_size))
+        self._noting(self._core.export, os.fsencode(folder), overwrite, limit)
 
     def _stored(self) -> Stored:
         return Stored(self._core.tensors(), self.ranks, self._read)
@@ -178,10 +181,12 @@ class Reader:
         """By the run's `keep.best`."""
         return self.checkpoint("best")
 
-    def export(self, folder: Location, *, overwrite: bool = False) -> None:
+    def export(
+        self, folder: Location, *, overwrite: bool = False, max_shard_size: int | str | None = None
+    ) -> None:
         """Exports the latest checkpoint."""
         with self.latest() as checkpoint:
-            checkpoint.export(folder, overwrite=overwrite)
+            checkpoint.export(folder, overwrite=overwrite, max_shard_size=max_shard_size)
 
 
 def open(location: Location | None = None, *, name: str | None = None) -> Reader:

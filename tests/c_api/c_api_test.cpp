@@ -162,6 +162,8 @@ TEST_F(CApi, KeepsTheBestAndReadsIt) {
   const std::filesystem::path exported = folder.path() / "export";
   ASSERT_OK(stepwell_checkpoint_export(checkpoint, exported.c_str(), 0));
   EXPECT_EQ(file_size(exported / "config.json"), 2);
+  ASSERT_OK(stepwell_checkpoint_export_sharded(checkpoint, exported.c_str(), 1, 1));
+  EXPECT_NE(stepwell_checkpoint_export_sharded(checkpoint, exported.c_str(), 1, 0), STEPWELL_OK);
   const char* local = nullptr;
   ASSERT_OK(stepwell_checkpoint_local_folder(checkpoint, 0, &local));
   std::ofstream(std::string(local) + "/model.safetensors") << "damage";

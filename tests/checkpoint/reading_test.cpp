@@ -4,6 +4,7 @@
 #include <random>
 
 #include "storage/run/checkpoint/manifest_json.h"
+#include "storage/run/reading/local_folder.h"
 #include "tests/checkpoint/fixture.h"
 
 namespace stepwell::test {
@@ -446,6 +447,21 @@ TEST_F(Reading, ExportIsTheSameFileHoweverTheModelWasSharded) {
   EXPECT_THAT(files_in("out/new"), ElementsAre("config.json", "model.safetensors"));
   EXPECT_TRUE(store->read("out/new/model.safetensors", kGiB) ==
               store->read(as_one.id.folder() + "/model.safetensors", kGiB));
+}
+
+TEST_F(Reading, ALocalFolderJoinsFlatRangesUnderAFreeName) {
+  const TensorSpec spec{"w", DType::kU8, {2, 3}};
+  const auto as_one = save({{whole(spec, "abcdef")}});
+  CheckpointReader split =
+      open(save({{{spec, FlatRange{0, 4}, "abcd"}}, {{spec, FlatRange{4, 2}, "ef"}}},
+                {.side_files = {{"joined.safetensors", "mine"}}}));
+  LocalFolder local(store, Env::system(), split);
+  const auto joined = open_store(local.get(false).string(), Env::system());
+  EXPECT_EQ(joined->read("joined.safetensors", kMiB), "mine");
+  EXPECT_EQ(joined->read("_joined.safetensors", kMiB),
+            store->read(as_one.id.folder() + "/model.safetensors", kMiB));
+  EXPECT_THAT(joined->read("model.safetensors.index.json", kMiB).value_or(""),
+              testing::HasSubstr(R"("w":"_joined.safetensors")"));
 }
 
 TEST_F(Reading, ExportReplacesNothingUnlessAskedAndNeverACheckpoint) {

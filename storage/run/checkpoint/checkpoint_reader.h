@@ -87,9 +87,11 @@ class CheckpointReader {
 
 [[nodiscard]] std::vector<TensorInfo> list_tensors(const Manifest& manifest);
 
-// Writes one model.safetensors and the side files, in bounded memory. Each appears whole or not at
-// all. Throws kInvalid if one exists, unless `overwrite`. It can be interrupted through `env`.
+// Writes the model and the side files, in bounded memory; the file that loaders look for comes
+// last. Throws kInvalid if one exists, or any model file, unless `overwrite`. It can be interrupted
+// through `env`.
 void export_checkpoint(CheckpointReader& reader, const std::filesystem::path& folder,
-                       bool overwrite, const Env& env = Env::system());
+                       bool overwrite, const Env& env = Env::system(),
+                       std::optional<std::uint64_t> max_shard_size = {});
 
 }  // namespace stepwell

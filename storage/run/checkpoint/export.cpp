@@ -1,75 +1,15 @@
 #include <algorithm>
-#include <mutex>
+#include <deque>
 
 #include "base/error.h"
 #include "storage/run/checkpoint/checkpoint_reader.h"
+#include "storage/run/checkpoint/joined_model.h"
 #include "storage/run/checkpoint/names.h"
-#include "storage/run/checkpoint/shard.h"
 
 namespace stepwell {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::uint64_t kExportChunk = 32 * kMiB;
-
-// The model as one safetensors file, put together as it is read. Its tensors are sorted, so equal
-// weights give equal files however they were sharded.
-class JoinedModel final : public ByteSource {
- public:
-  JoinedModel(CheckpointReader& reader, const Clock& clock) : reader_(reader), clock_(clock) {
-    const std::vector<TensorEntry>& all = reader.manifest().tensors;
-    for (std::size_t i = 0; i < all.size(); ++i) {
-      if (all[i].spec.section == Section::kModel && !all[i].spec.per_rank) tensors_.push_back(i);
-    }
-    if (tensors_.empty()) {
-      throw make_error(ErrorCode::kNotFound, "checkpoint {} has no model tensors to export",
-                       reader.manifest().id.str());
-    }
-    // Widest first is the layout's own order, so the offsets ascend.
-    const auto key = [&](std::size_t i) {
-      return std::pair(-dtype_bits(all[i].spec.dtype), std::string_view(all[i].spec.name));
-    };
-    std::sort(tensors_.begin(), tensors_.end(),
-              [&](std::size_t a, std::size_t b) { return key(a) < key(b); });
-    std::vector<ShardItem> items;
-    items.reserve(tensors_.size());
-    for (const std::size_t i : tensors_) {
-      items.push_back({all[i].spec, FlatRange{0, element_count(all[i].spec.shape)}});
-    }
-    layout_ = lay_out_shard(Section::kModel, 1, 1, std::move(items));
-  }
-
-  [[nodiscard]] std::uint64_t size() const override { return layout_.size; }
-  [[nodiscard]] std::uint64_t preferred_read_size() const override { return kExportChunk; }
-
-  void read_at(std::uint64_t offset, MutableBytes out) const override {
-    clock_.sleep(Duration::zero());  // where an interruption shows
-    const Bytes header = bytes_of(layout_.header);
-    if (offset < header.size()) {
-      std::copy_n(header.data() + offset, std::min(out.size(), header.size() - offset), out.data());
-    }
-    const std::vector<std::uint64_t>& starts = layout_.offsets;
-    const std::uint64_t end = offset + out.size();
-    const auto after = std::upper_bound(starts.begin() + 1, starts.end(), offset);
-    std::vector<CheckpointReader::ByteTarget> targets;
-    for (auto i = static_cast<std::size_t>(after - starts.begin()) - 1;
-         i < starts.size() && starts[i] < end; ++i) {
-      const std::uint64_t from = std::max(starts[i], offset);
-      const std::uint64_t to = std::min(i + 1 < starts.size() ? starts[i + 1] : size(), end);
-      targets.push_back({tensors_[i], from - starts[i], out.subspan(from - offset, to - from)});
-    }
-    const std::lock_guard lock(mutex_);
-    reader_.read_bytes(targets);
-  }
-
- private:
-  CheckpointReader& reader_;
-  const Clock& clock_;
-  std::vector<std::size_t> tensors_;
-  ShardLayout layout_;
-  mutable std::mutex mutex_;
-};
 
 void refuse_checkpoint_folder(const Store& target) {
   std::error_code unresolved;
@@ -82,10 +22,74 @@ void refuse_checkpoint_folder(const Store& target) {
   }
 }
 
+// Those of an earlier export, in any number of files.
+std::vector<std::string> model_files_in(Store& target) {
+  std::vector<std::string> names;
+  for (const ListItem& item : target.list("", {})) {
+    if (item.name != kManifestName && is_checkpoint_file(item.name)) names.push_back(item.name);
+  }
+  return names;
+}
+
+// A file of an export. In a local folder it is first written under a temporary name, so that an
+// earlier export stays whole until all of the new one is there.
+class ExportFile {
+ public:
+  ExportFile(Store& target, std::string name, std::unique_ptr<ByteSource> content)
+      : target_(target), name_(std::move(name)), content_(std::move(content)) {}
+  ~ExportFile() {
+    std::error_code ignored;
+    if (!staged_.empty()) fs::remove(staged_, ignored);
+  }
+  ExportFile(const ExportFile&) = delete;
+  ExportFile& operator=(const ExportFile&) = delete;
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+
+  void stage(const Env& env) {
+    if (!target_.is_local()) return;
+    const std::string key = fmt::format(".export.{}.stepwell-tmp", env.random_hex(16));
+    staged_ = target_.url(key);
+    target_.write(key, *content_);
+  }
+
+  void put_in_place() {
+    std::error_code failure;
+    if (!staged_.empty()) fs::rename(staged_, target_.url(name_), failure);
+    // Another export to this folder may have taken the staged file for a killed one's.
+    if (staged_.empty() || failure) target_.write(name_, *content_);
+  }
+
+ private:
+  Store& target_;
+  std::string name_;
+  std::unique_ptr<ByteSource> content_;
+  fs::path staged_;
+};
+
+// Loaders start from model.safetensors or the index, so the old ones go first and the new one,
+// which is the last of `files`, comes last.
+void replace_export(Store& target, std::deque<ExportFile>& files) {
+  target.remove({std::string(kSingleModelName), std::string(kIndexName)});
+  target.sync("");
+  std::vector<std::string> stale = model_files_in(target);
+  for (const ExportFile& file : files) std::erase(stale, file.name());
+  target.remove(stale);
+  for (ExportFile& file : files) {
+    if (&file == &files.back()) target.sync("");
+    file.put_in_place();
+  }
+  target.sync("");
+}
+
 }  // namespace
 
 void export_checkpoint(CheckpointReader& reader, const fs::path& folder, bool overwrite,
-                       const Env& env) {
+                       const Env& env, std::optional<std::uint64_t> max_shard_size) {
+  if (max_shard_size == 0U) {
+    throw make_error(ErrorCode::kInvalid,
+                     "the largest size of a shard cannot be 0; give one such as 5GB, or none");
+  }
   const auto target = open_store(folder.string(), env);
   refuse_checkpoint_folder(*target);
   target->remove_temporaries("");  // of an export that was killed
@@ -95,20 +99,29 @@ void export_checkpoint(CheckpointReader& reader, const fs::path& folder, bool ov
                      "{} exists already; export to another folder, or ask to overwrite it",
                      target->url(name));
   };
-  check_free(kSingleModelName);
-  const std::vector<FileEntry>& files = reader.manifest().files;
-  std::vector<std::size_t> side_files;
-  for (std::size_t i = 0; i < files.size(); ++i) {
-    if (files[i].role != FileEntry::Role::kSide) continue;
-    check_free(files[i].path_in_folder());
-    // Checked first, so that damage anywhere leaves no half export.
-    reader.verify_file(i);
-    side_files.push_back(i);
+  std::ranges::for_each(model_files_in(*target), check_free);
+
+  const Manifest& manifest = reader.manifest();
+  std::vector<JoinedFile> model = join_model(reader, *env.clock, max_shard_size);
+  if (model.empty()) {
+    throw make_error(ErrorCode::kNotFound, "checkpoint {} has no model tensors to export",
+                     manifest.id.str());
   }
-  target->write(kSingleModelName, JoinedModel(reader, *env.clock));
-  for (const std::size_t i : side_files) {
-    target->write(files[i].path_in_folder(), *reader.open_file(i));
+  const std::string index = joined_index(manifest, model);
+  std::deque<ExportFile> files;
+  for (std::size_t i = 0; i < manifest.files.size(); ++i) {
+    if (manifest.files[i].role != FileEntry::Role::kSide) continue;
+    const std::string name(manifest.files[i].path_in_folder());
+    check_free(name);
+    files.emplace_back(*target, name, reader.open_file(i));
   }
+  for (JoinedFile& file : model) files.emplace_back(*target, file.name, std::move(file.content));
+  if (model.size() > 1) {
+    files.emplace_back(*target, std::string(kIndexName),
+                       std::make_unique<MemorySource>(bytes_of(index)));
+  }
+  for (ExportFile& file : files) file.stage(env);
+  replace_export(*target, files);
 }
 
 }  // namespace stepwell

@@ -1,29 +1,15 @@
 #include <stepwell/reader.h>
 
-#include <algorithm>
-#include <map>
 #include <mutex>
 
 #include "base/error.h"
 #include "storage/run/checkpoint/checkpoint_reader.h"
-#include "storage/run/reading/local_copy.h"
+#include "storage/run/reading/local_folder.h"
 #include "storage/run/reading/read_targets.h"
 #include "storage/run/reading/run_view.h"
 #include "storage/run/retention/pin.h"
 
 namespace stepwell {
-namespace {
-
-bool is_wanted(const FileEntry& file, bool state) {
-  return state || (file.role != FileEntry::Role::kState && file.role != FileEntry::Role::kTable);
-}
-
-std::string name_in_folder(const FileEntry& file) {
-  const std::optional<CheckpointId> holder = checkpoint_of_path(file.path);
-  return holder ? file.path.substr(holder->folder().size() + 1) : file.path;
-}
-
-}  // namespace
 
 class Checkpoint::Impl {
  public:
@@ -47,29 +33,18 @@ class Checkpoint::Impl {
     guarded([&] { read_targets(*reader_, targets, stream); });
   }
 
-  void export_to(const std::filesystem::path& folder, bool overwrite) {
-    guarded([&] { export_checkpoint(*reader_, folder, overwrite, view_->env()); });
+  void export_to(const std::filesystem::path& folder, bool overwrite,
+                 std::optional<std::uint64_t> max_shard_size) {
+    guarded([&] { export_checkpoint(*reader_, folder, overwrite, view_->env(), max_shard_size); });
   }
 
   std::filesystem::path local_folder(bool state) {
-    const auto elsewhere = [&](const FileEntry& file) {
-      return is_wanted(file, state) && checkpoint_of_path(file.path) != id_;
-    };
-    const bool in_place =
-        view_->store()->is_local() && std::ranges::none_of(manifest().files, elsewhere);
+    std::filesystem::path path;
     guarded([&] {
-      if (!in_place && !copy_) {
-        auto copy = std::make_unique<LocalCopy>();
-        copy->copy(kManifestName, MemorySource(bytes_of(reader_->manifest_text())));
-        copy_ = std::move(copy);
-      }
-      for (std::size_t file = 0; file < manifest().files.size(); ++file) {
-        if (!is_wanted(manifest().files[file], state)) continue;
-        if (view_->store()->is_local()) reader_->verify_file(file);
-        if (!in_place) bring(file);
-      }
+      if (!folder_) folder_.emplace(view_->store(), view_->env(), *reader_);
+      path = folder_->get(state);
     });
-    return in_place ? std::filesystem::path(info_.path) : copy_->path();
+    return path;
   }
 
   void report(const Metrics& score) {
@@ -97,32 +72,13 @@ class Checkpoint::Impl {
     });
   }
 
-  void bring(std::size_t index) {
-    const FileEntry& file = manifest().files[index];
-    const std::string name = name_in_folder(file);
-    if (const auto earlier = brought_.find(name); earlier != brought_.end()) {
-      if (earlier->second == index) return;
-      throw make_error(ErrorCode::kFailed,
-                       "checkpoint {} has two files named {}, so they cannot lie in one folder; "
-                       "export it instead",
-                       info_.id, name);
-    }
-    if (view_->store()->is_local()) {
-      copy_->link(name, view_->store()->url(file.path));
-    } else {
-      copy_->copy(name, *reader_->open_file(index));
-    }
-    brought_[name] = index;
-  }
-
   std::shared_ptr<RunView> view_;
   CheckpointId id_;
   Lease lease_;
   CheckpointInfo info_;
   std::mutex mutex_;  // for all below
   std::optional<CheckpointReader> reader_;
-  std::unique_ptr<LocalCopy> copy_;
-  std::map<std::string, std::size_t> brought_;  // into `copy_`: files by name
+  std::optional<LocalFolder> folder_;
 };
 
 Checkpoint open_checkpoint(const std::shared_ptr<RunView>& view, const CheckpointId& id,
@@ -147,8 +103,9 @@ void Checkpoint::read(const std::vector<TensorTarget>& targets, GpuStream stream
 
 std::filesystem::path Checkpoint::local_folder(bool state) { return impl_->local_folder(state); }
 
-void Checkpoint::export_to(const std::filesystem::path& folder, bool overwrite) const {
-  impl_->export_to(folder, overwrite);
+void Checkpoint::export_to(const std::filesystem::path& folder, bool overwrite,
+                           std::optional<std::uint64_t> max_shard_size) const {
+  impl_->export_to(folder, overwrite, max_shard_size);
 }
 
 void Checkpoint::report(const Metrics& score) { impl_->report(score); }

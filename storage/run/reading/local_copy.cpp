@@ -6,6 +6,9 @@
 #include <memory>
 #include <vector>
 
+#include "base/error.h"
+#include "base/text.h"
+
 namespace stepwell {
 namespace {
 
@@ -35,6 +38,15 @@ void write_file(const TemporaryFolder& folder, const fs::path& path, const ByteS
 
 void LocalCopy::copy(std::string_view name, const ByteSource& source) const {
   const fs::path path = make_room_for(name);
+  // Known beforehand, so that a disk which others use too is not filled in vain.
+  std::error_code unknown;
+  const fs::space_info space = fs::space(folder_.path(), unknown);
+  if (!unknown && space.capacity > 0 && space.available < source.size()) {
+    throw make_error(ErrorCode::kNoSpace,
+                     "cannot write {} for a local copy of a checkpoint: it takes {}, and {} is "
+                     "free; set TMPDIR to a folder with room for it",
+                     path.string(), format_bytes(source.size()), format_bytes(space.available));
+  }
   try {
     write_file(folder_, path, source);
   } catch (...) {
