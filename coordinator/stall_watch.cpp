@@ -120,7 +120,11 @@ void StallWatch::look_if_due(Instant now) {
   const bool urgent =
       asked_by_user_ || foreseen || past_step_timeout(now) || past_framework_deadline(now);
   if (!urgent && now < next_look_) return;
-  const to_rank::Inspect question{++looks_, urgent || stalled_};
+  // A wait that no counter shows can time out unannounced, and then it is too late for stacks.
+  const bool may_end_unseen = !diagnosis_.waiting.empty() && !framework_deadline_;
+  // Each diagnosis replaces the last, so one with stacks is not followed by one without.
+  const bool stacks = urgent || stalled_ || may_end_unseen || stacks_asked_at_.has_value();
+  const to_rank::Inspect question{++looks_, stacks};
   if (question.stacks) stacks_asked_at_ = now;
   look_ =
       Look{question, now, Survey(members_.roster().size()), std::exchange(asked_by_user_, false)};

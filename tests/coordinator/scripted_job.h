@@ -50,6 +50,7 @@ class ScriptedJob {
     if (!open) return;
     for (auto [rank, sight] : sights) {
       sight.number = open->number;
+      if (!open->stacks) sight.stack = sight.place = "";
       for (auto& counter : sight.counters) counter.age = now - stepped_at;
       from(rank, sight);
     }

@@ -143,6 +143,15 @@ TEST(Stalls, ARankThatTimesOutInItsFrameworkIsNotBlamed) {
   EXPECT_THAT(job.failure.value().culprits, ElementsAre(2));
 }
 
+TEST(Stalls, AWaitThatNoCounterShowsHasStacksBeforeItTimesOut) {
+  ScriptedJob job;
+  for (const int rank : {0, 1, 3}) job.sights[rank] = waiting({});
+  job.sights[2] = hung();
+  job.pass(10s);
+  job.from(1, to_master::Failure{{ErrorCode::kFailed, "rank 1 failed: Timed out in recv", {1}}});
+  EXPECT_THAT(job.failure.value().message, HasSubstr("data.py:41"));
+}
+
 TEST(Stalls, AnOverdueSaveSparesRanksThatWaitInTheirOwnCollective) {
   ScriptedJob job;
   hang_rank_2(job);
@@ -151,6 +160,17 @@ TEST(Stalls, AnOverdueSaveSparesRanksThatWaitInTheirOwnCollective) {
   EXPECT_THAT(job.failure.value().culprits, ElementsAre(2));
   EXPECT_THAT(job.failure->message, HasSubstr("rank 2 (n2) is alive but never reached"));
   EXPECT_THAT(job.failure->message, HasSubstr("data.py:41"));
+}
+
+TEST(Stalls, AnOverdueSaveHasStacksWhateverItsTimeout) {
+  for (Duration timeout = 6s; timeout < 20s; timeout += 1s) {
+    ScriptedJob job({.timeouts = {.rank = timeout}});
+    job.step(1s);
+    hang_rank_2(job);
+    job.is(0, Activity::kWaiting, 1);
+    job.pass(timeout + 1s);
+    EXPECT_THAT(job.failure.value().message, HasSubstr("data.py:41"));
+  }
 }
 
 TEST(Stalls, AStopSaysWhomItWaitsForWhicheverComesFirst) {

@@ -16,7 +16,7 @@ SOURCE = (SCRIPTS / "stalling_job.py").read_text().splitlines()
 SLEEP = len(SOURCE) - SOURCE[::-1].index("        time.sleep(600)")
 HANG = f"rank 1 is in `read_a_batch`, stalling_job.py:{SLEEP}"
 KINDS = ["ddp", "fsdp_over_tp", "pipeline", "gil", "gil_in_a_thread", "mismatch"]
-KINDS += ["validation", "framework", "uneven"]
+KINDS += ["validation", "framework", "uneven", "loader", "impatient_pipeline"]
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +47,18 @@ def test_a_hung_rank_is_named_and_none_that_waits(ended, kind):
     assert "past timeouts.step" in verdict and HANG in verdict
     assert blamed_in(verdict) == "rank 1"
     assert statuses == {"1"}
+
+
+def test_a_hung_loader_worker_shows_at_the_programs_own_line(ended):
+    verdict = verdict_in(ended("loader")[0])
+    assert blamed_in(verdict) == "rank 1"
+    assert "rank 1 is in `__next__`, under `train`, stalling_job.py:" in verdict
+
+
+def test_a_send_that_times_out_before_any_stall_still_shows_the_hang(ended):
+    log, _ = ended("impatient_pipeline")
+    error = re.search("error: .*But it was only waiting.*", log)[0]
+    assert blamed_in(error) == "rank 1" and HANG in error
 
 
 def test_equal_stacks_are_shown_once_before_the_job_ends(ended):

@@ -23,7 +23,10 @@ constexpr std::size_t kMostNameBytes = 256;
 
 bool has(const std::string& text, const char* part) { return text.find(part) != std::string::npos; }
 
-bool is_installed(const StackFrame& frame) { return has(frame.file, "-packages/"); }
+// The second is stepwell's own package in a checkout.
+bool is_installed(const StackFrame& frame) {
+  return has(frame.file, "-packages/") || has(frame.file, "/python/stepwell/");
+}
 
 bool is_standard(const StackFrame& frame) {
   return !is_installed(frame) &&

@@ -27,7 +27,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 RANKS = {"fsdp_over_tp": 4, "ddp": 3, "pipeline": 3}
 # The others run into timeouts.step.
-UNLIMITED = ("validation", "framework", "uneven")
+UNLIMITED = ("validation", "framework", "uneven", "impatient_pipeline")
 
 
 def hold_the_gil():
@@ -57,11 +57,24 @@ def read_a_batch(kind, step):
     return torch.ones(4, 8)
 
 
+class Samples:
+    read = 0
+
+    def __getitem__(self, _index):
+        self.read += 1
+        trainer = os.getppid()
+        while self.read > 5 and os.environ["RANK"] == "1" and os.getppid() == trainer:
+            time.sleep(0.1)
+        return torch.ones(8)
+
+
 def make_step(kind):
     """Returns a function that does a step's forward and backward pass."""
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
-    if kind == "pipeline":
-        stage = PipelineStage(model, dist.get_rank(), dist.get_world_size(), torch.device("cpu"))
+    if kind.endswith("pipeline"):
+        group = dist.new_group(timeout=timedelta(seconds=30)) if kind != "pipeline" else None
+        place = dist.get_rank(), dist.get_world_size(), torch.device("cpu")
+        stage = PipelineStage(model, *place, group=group)
         schedule = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
         if stage.is_first:
             return schedule.step
@@ -81,7 +94,7 @@ def train(kind):
         read_a_batch.other_group = dist.new_group()
         dist.barrier(read_a_batch.other_group)
     train_step = make_step(kind)
-    timeouts = stepwell.Timeouts(rank=60 if kind == "framework" else 6)
+    timeouts = stepwell.Timeouts(rank=60 if kind in ("framework", "impatient_pipeline") else 6)
     if kind not in UNLIMITED:
         timeouts = stepwell.Timeouts(rank=6, step=12)
     # The first step is slow on a busy machine.
@@ -90,8 +103,10 @@ def train(kind):
         run.track(model={"weight": torch.zeros(1)})
         if kind == "framework":
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=16))
+        if kind == "loader":
+            loader = stepwell.Batches(100, batch=2).loader(Samples(), num_workers=1)
         for step in run.steps(10):
-            train_step(read_a_batch(kind, step))
+            train_step(next(loader) if kind == "loader" else read_a_batch(kind, step))
 
 
 def fork_ranks(kind):
