@@ -104,6 +104,19 @@ def test_watch_joins_a_buckets_model_and_fetches_it_once(stepwell, run, llama, b
     assert [sum(name in path for path in fetched) for name in shards] == [1, 1]
 
 
+@pytest.mark.long
+def test_format_2_is_joined_from_disk_and_bucket(processes, stepwell, location, s3, tmp_path):
+    start_script(processes, "sharded_models.py", location, "fine").wait(0, 600)
+    stepwell.run("cp", location, s3.location)
+    for source in (location, s3.location):
+        stepwell.run("watch", source, "--", "sh", "-c", 'cp -rL "$STEPWELL_CHECKPOINT" kept')
+        assert json.loads((tmp_path / "kept/manifest.json").read_text())["format"] == 2
+        with safe_open(tmp_path / "kept/joined.safetensors", "np") as opened:
+            values = [opened.get_tensor(f"w{number}") for number in range(8200)]
+        assert np.array_equal(np.concatenate(values), np.arange(16400))
+        shutil.rmtree(tmp_path / "kept")
+
+
 def test_an_evaluator_of_shards_finds_them_and_keeps_what_it_writes(stepwell, run):
     (own,) = run.glob("steps/*")
     script = """import json, os, pathlib

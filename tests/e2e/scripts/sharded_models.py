@@ -2,6 +2,7 @@
 
 `tied` and `untied` are a Llama under FSDP2 after a step; its logits go to logits.pt.
 `large:ROWS` has one tensor of that many rows, cut by columns, and eight that are an eighth of it.
+`fine` has so many pieces that it is saved in format 2.
 """
 
 import multiprocessing
@@ -57,10 +58,20 @@ def large(rank, mesh):
         run.save(1)
 
 
+def fine(rank, mesh):
+    def pair(number):
+        return DTensor.from_local(torch.tensor([2 * number + rank]), mesh, [Shard(0)])
+
+    with sw.Run(location) as run:
+        run.track(model={f"w{number}": pair(number) for number in range(8200)})
+        run.restore()
+        run.save(1)
+
+
 def main(rank):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     dist.init_process_group("gloo")
-    {"large": large}.get(kind.partition(":")[0], llama)(
+    {"large": large, "fine": fine}.get(kind.partition(":")[0], llama)(
         rank, dist.device_mesh.init_device_mesh("cpu", (2,))
     )
     dist.barrier()
