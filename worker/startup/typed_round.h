@@ -39,8 +39,8 @@ auto scatter_round(RankLink& link, std::string_view what, const Part& part, Answ
   using Result = typename std::invoke_result_t<Answer, const std::vector<Part>&>::value_type;
   return decode_payload<Result>(link.scatter(what, wire::encode(part), [&](const auto& payloads) {
     std::vector<std::string> results;
-    for (const Result& result : answer(decode_payloads<Part>(payloads))) {
-      results.push_back(wire::encode(result));
+    for (const auto& result : answer(decode_payloads<Part>(payloads))) {
+      results.push_back(wire::encode<Result>(result));
     }
     return results;
   }));
