@@ -204,3 +204,10 @@ def test_the_local_copy_of_a_killed_reader_goes_with_the_next(stepwell, config, 
     stepwell.run(*watch, "true", env={"TMPDIR": str(scratch)})
     (held,) = scratch.iterdir()
     assert (held / "manifest.json").exists()
+
+
+def test_a_run_that_was_purged_whole_is_not_begun_again_in_silence(job, location):
+    job.run(1, "steps=2")
+    for file in files_in(location):
+        file.unlink()
+    assert "only its empty folders are left" in job.run(1, "steps=2", expect=4).stderr

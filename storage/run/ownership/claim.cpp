@@ -91,6 +91,12 @@ void require_no_orphans(Store& store, RunLog& log, const Env& env) {
     // Another job may have begun the run since the log was read.
     const auto has_log = [&] { return log.look_past_end().claim || log.damage(); };
     if (outwait_absence(store, env, has_log)) return;
+    if (store.list("steps", {true, "", 1}).empty()) {
+      throw make_error(ErrorCode::kDamaged,
+                       "{} was a run, but only its empty folders are left, as after a purge; "
+                       "restore it from a backup, or remove them to begin again",
+                       store.url(""));
+    }
     throw damaged_log(store, fmt::format("{} holds checkpoints such as steps/{}, but its log is "
                                          "missing",
                                          store.url(""), item.name));
