@@ -177,14 +177,14 @@ Diagnosis Survey::diagnose(const Roster& roster) const {
   if (std::ranges::any_of(culprits, [&](int rank) { return behind.contains(rank); })) {
     std::erase_if(culprits, [&](int rank) { return !behind.contains(rank); });
   }
-  if (culprits.empty()) culprits = mute;
 
   std::vector<std::string> parts;
   if (diagnosis.waiting.empty() || roster.size() == 1) {
     culprits.clear();
     if (roster.size() > 1) parts.emplace_back("no rank is seen to wait in a collective");
   } else if (culprits.empty()) {
-    parts.push_back(describe_deadlock());
+    // A rank that is late with its answer may be waiting too.
+    parts.push_back(mute.empty() ? describe_deadlock() : "all ranks that answer wait for others");
   } else {
     parts.push_back(fmt::format(
         "{} in {} for {}",

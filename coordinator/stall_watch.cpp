@@ -209,7 +209,7 @@ void StallWatch::tell_whom_the_stop_awaits() {
   out_.emplace_back(action::Log{
       LogLevel::kWarning,
       fmt::format("the job is stalled, and can save only between steps, so the stop waits for {} "
-                  "until {}the launcher's patience ends (--stop-timeout): {}",
+                  "until {}the job is killed, as by `launch --stop-timeout`: {}",
                   culprits.empty() ? "the step to end" : members_.roster().name(culprits),
                   timeouts_.step > 0s ? "timeouts.step or " : "", diagnosis_.summary)});
 }

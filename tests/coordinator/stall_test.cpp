@@ -225,9 +225,9 @@ TEST(Diagnosis, TellsTheNetworkFromCallsThatDoNotMatch) {
               HasSubstr("do not match"));
 }
 
-TEST(Diagnosis, BlamesNobodyWithoutARankThatIsSeenToWait) {
+TEST(Diagnosis, BlamesOnlyARankThatIsSeenNotToWaitWhileOthersDo) {
   EXPECT_THAT(diagnose({hung(), hung(), std::nullopt}).culprits, IsEmpty());
-  EXPECT_THAT(diagnose({waiting({}), std::nullopt}).culprits, ElementsAre(1));
+  EXPECT_THAT(diagnose({waiting({}), std::nullopt}).culprits, IsEmpty());
 }
 
 }  // namespace

@@ -118,9 +118,7 @@ def test_a_slow_rank_is_named_under_ddp(processes, stepwell, location):
 
 @pytest.mark.long
 def test_a_slow_rank_is_named_in_a_c_program_with_its_own_sums(processes, stepwell, location):
-    # A rank that gives its core away while it waits is not seen to wait.
-    processes.environment["OMPI_MCA_mpi_yield_when_idle"] = "0"
-    processes.start(*mpirun(2), BUILD / "own_sums", location, "slow", 0)
+    processes.start(*mpirun(3), BUILD / "own_sums", location, "slow", 0)
     stepwell.wait_for_state(location, "training")
     assert_rank_1_is_named(stepwell, location)
 

@@ -92,6 +92,27 @@ Posture posture_of(pid_t thread) {
           std::stoull(words.end()[-2], nullptr, 16), std::stoull(words.back(), nullptr, 16)};
 }
 
+struct Turns {
+  std::int64_t run_ns = 0;
+  std::int64_t queued_ns = 0;
+  std::int64_t count = 0;
+};
+
+Turns turns_of(pid_t thread) {
+  Turns turns;
+  std::ifstream(fmt::format("/proc/self/task/{}/schedstat", thread)) >> turns.run_ns >>
+      turns.queued_ns >> turns.count;
+  return turns;
+}
+
+// On a crowded host, a thread that yields is hardly ever on a processor for a timer to find it.
+bool has_yielded_since(pid_t thread, const Turns& before) {
+  constexpr std::int64_t kLongestTurnNs = 100'000;
+  const Turns now = turns_of(thread);
+  return now.run_ns - before.run_ns < kLongestTurnNs * (now.count - before.count) &&
+         posture_of(thread).kind == Posture::Kind::kRunning;
+}
+
 // One capture at a time, shared with the signal's handler.
 struct Capture {
   static constexpr pid_t kNobody = 0;
@@ -257,6 +278,7 @@ bool TrainingThread::spins_in_mpi() const {
   if (posture_of(id_).kind != Posture::Kind::kRunning) return false;
   // A timer on the thread's own processor time cannot catch it on its way into a sleep.
   std::optional<timer_t> timer;
+  const Turns before = turns_of(id_);
   const Captured captured = capture_thread(id_, {}, 30ms, [&](int signal) {
     sigevent event{.sigev_signo = signal, .sigev_notify = SIGEV_THREAD_ID};
     event._sigev_un._tid = id_;
@@ -267,7 +289,7 @@ bool TrainingThread::spins_in_mpi() const {
     }
   });
   if (timer) timer_delete(*timer);
-  if (captured.addresses.empty()) return false;
+  if (captured.addresses.empty()) return has_yielded_since(id_, before);
   const Address address = captured.addresses.front();
   for (const Code& code : waiting_code()) {
     if (!code.holds(address)) continue;
