@@ -63,7 +63,10 @@ void Rank::train() {
 void Rank::arrive(std::int64_t step) {
   const std::chrono::milliseconds took(world_.random.pick({100, 100, 20, 10}));
   std::optional<stepwell::Rank::Arrival> arrival;
-  world_.scheduler.await([&] { return arrival || (arrival = protocol_.arrive(step, took)); });
+  world_.scheduler.await([&] {
+    arrival = protocol_.arrive(step, took);
+    return arrival.has_value();
+  });
   for (const to_rank::Decision& decision : arrival->decisions) {
     if (decision.stop || decision.save_number) job_.acted(++decisions_, step);
   }

@@ -47,7 +47,10 @@ class Mailbox {
   template <typename Take>
   std::invoke_result_t<Take, Rank&> await(Take take) {
     std::invoke_result_t<Take, Rank&> taken{};
-    const auto done = [&] { return failed_ || (taken = std::invoke(take, rank_)); };
+    const auto done = [&] {
+      if (!failed_) taken = std::invoke(take, rank_);
+      return failed_ || taken;
+    };
     std::unique_lock lock(mutex_);
     while (!changed_.wait_for(lock, kPollInterval, done)) {
       lock.unlock();
