@@ -230,11 +230,8 @@ class LightningRun:
         run = (Run if self._together else _FirstRanksRun)(self._location, **self._options)
         # A score may be NaN, and is no reason to refuse good weights.
         hows = {"model": How(allow_nan=run._allow_nan), "trainer": How(allow_nan=True)}
-        part = _Part if run.rank == 0 else _AbsentPart
-        run._tracker.objects |= {
-            name: part(name, self._state, how._replace(subset=self._together))
-            for name, how in hows.items()
-        }
+        part = _Part if not self._together else _GatheredPart if run.rank == 0 else _AbsentPart
+        run._tracker.objects |= {name: part(name, self._state, how) for name, how in hows.items()}
         run.restore()
         self._steps = json.loads(run.metadata(_PATHS) or "{}") | self._steps
         self._run = run
@@ -331,8 +328,26 @@ class _Part(Tracked):
         plan.loads.append(lambda: self.value.update({self.name: state()}))
 
 
+class _GatheredPart(_Part):
+    """Lightning gathers the state on rank 0, which stores it whole and not as one share of many."""
+
+    def describe(self, rows: Rows, context: Context) -> None:
+        begin = len(rows.rows)
+        super().describe(rows, context)
+        _held_here_alone(rows, begin)
+
+    def plan(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
+        begin = len(plan.memory.rows)
+        super().plan(plan, saved, rank, context)
+        _held_here_alone(plan.memory, begin)
+
+
+def _held_here_alone(memory: Rows, begin: int) -> None:
+    memory.rows[begin:] = [(*row[:5], row[5]._replace(subset=True)) for row in memory.rows[begin:]]
+
+
 class _AbsentPart(_Part):
-    """Lightning gathers the state on rank 0. The others take part so that they are watched."""
+    """The other ranks hold nothing, and take part so that they are watched."""
 
     def describe(self, rows: Rows, context: Context) -> None:
         pass

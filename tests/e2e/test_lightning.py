@@ -286,6 +286,14 @@ def test_two_ranks_resume(location):
     assert steps_of(location) == [2, 4, 6, 8]
 
 
+def test_two_ranks_go_on_from_one_and_back(location):
+    for epochs, ranks in enumerate(({}, {"devices": 2, "strategy": "ddp_fork"}, {}), 1):
+        net = Net(epochs, {epochs - 2: pytest.fail})
+        fit(CheckpointIO(location), net, epochs=epochs, **ranks)
+    assert [checkpoint.ranks for checkpoint in sw.open(location).checkpoints()] == [1, 2, 1]
+    assert bits(net) != bits(Net(3))
+
+
 def test_a_hung_rank_is_named_before_the_first_save(location, capfd):
     def read_a_batch():
         if torch.distributed.get_rank() == 1:

@@ -1,7 +1,8 @@
 """Saves 64 MiB of metadata or side files, and prints the growth of peak memory as a multiple."""
 
-import resource
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import stepwell
@@ -10,7 +11,8 @@ MIB = 2**20
 
 
 def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # Unlike getrusage, this leaves out the peak of the process that started this one.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 location, kind = sys.argv[1:]
