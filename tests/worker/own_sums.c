@@ -18,7 +18,7 @@ static void rest(unsigned milliseconds) {
   exit(9);
 }
 
-void spin(void) {
+__attribute__((noinline)) void spin(void) {
   for (volatile int forever = 1; forever;) {
   }
 }

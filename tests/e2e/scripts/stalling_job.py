@@ -110,8 +110,12 @@ def train(kind):
 
 
 def fork_ranks(kind):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    # Bound and never closed, so that no connection of another job takes the port meanwhile.
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port = holder.getsockname()[1]
+    holder.detach()
     size = RANKS.get(kind, 2)
     for rank in range(size):
         if pid := os.fork():
