@@ -13,6 +13,7 @@ from ._subsets import Held, Subset
 # or None. The first counts, as on its torch back end a Keras model is a torch.nn.Module too.
 KINDS = {
     "keras": "._keras_objects",
+    "accelerate": "._accelerate_objects",
     "deepspeed": "._deepspeed_objects",
     "torchdata.stateful_dataloader": "._torchdata_objects",
     "torch": "._torch_objects",

@@ -130,6 +130,7 @@ class Tracker:
         for tracked in self.members():
             frameworks_kind(tracked.name, tracked.value)  # one may have taken it over since
         context = self._context()
+        context.values = [tracked.value for tracked in self.members()]
         memory = self._describe(self.objects.values(), context)
         for tracked in in_order(self.objects.values()):
             tracked.check(memory, context)

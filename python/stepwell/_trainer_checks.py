@@ -19,6 +19,7 @@ _OVERRIDDEN = (
     "_maybe_log_save_evaluate",
     "_save_checkpoint",
 )
+_FOR_SHARDS = ("set_initial_training_values", "_init_training_state", "_prepare_for_training")
 # Without these it resumes as the stock Trainer does.
 _FOR_THE_DATA = ("_run_epoch", "get_resumed_dataloader", "get_batch_samples")
 _FROM_A_STOCK_CHECKPOINT = (
@@ -28,20 +29,38 @@ _FROM_A_STOCK_CHECKPOINT = (
 )
 
 
+def is_sharded(trainer: Any) -> bool:
+    return bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
+
+
 def check_support(trainer: Any) -> None:
-    if missing := [name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
+    needed = _OVERRIDDEN + (_FOR_SHARDS if is_sharded(trainer) else ())
+    if missing := [name for name in needed if not hasattr(transformers.Trainer, name)]:
         raise UnsupportedError(
             f"the Trainer of Transformers {transformers.__version__} has no {missing[0]}, "
             "which stepwell relies on; install Transformers 5.27"
         )
     split = getattr(trainer.accelerator, "parallelism_config", None)
-    own_loop = "use DDP, or write the loop with stepwell.Run, which takes FSDP2"
+    own_loop = "use DDP, FSDP2 or DeepSpeed's ZeRO, or write the loop with stepwell.Run"
     modes = [
-        (trainer.is_deepspeed_enabled, "DeepSpeed", own_loop),
-        (trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled, "FSDP", own_loop),
+        (trainer.is_fsdp_xla_enabled, "FSDP on XLA", own_loop),
+        (
+            trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2,
+            "FSDP1",
+            "set the version in fsdp_config to 2",
+        ),
+        (
+            is_sharded(trainer) and trainer.args.auto_find_batch_size,
+            "auto_find_batch_size under FSDP or DeepSpeed",
+            "set per_device_train_batch_size",
+        ),
         (trainer.accelerator.distributed_type == "MEGATRON_LM", "Megatron-LM", own_loop),
         (is_sagemaker_mp_enabled(), "SageMaker's model parallelism", own_loop),
-        (split and split.total_size != split.dp_replicate_size, "parallelism_config", own_loop),
+        (
+            split and split.total_size != split.dp_replicate_size * split.dp_shard_size,
+            "tensor, context or sequence parallelism (parallelism_config)",
+            own_loop,
+        ),
         (
             getattr(trainer, "is_distributed_loading_by_transformers", False),
             "a model that from_pretrained has sharded (tp_plan, distributed_config)",

@@ -1,13 +1,11 @@
 """A Trainer's place in an epoch, with the random numbers that its data loader draws."""
 
-import functools
-import itertools
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from ._accelerate_data import workers_draw
 from ._objects import GlobalGenerators
 
 
@@ -33,7 +31,7 @@ class DataPlace:
         """Gives a loader that `catch_up` brings past the `done` batches. `skip` loads none."""
         self._state = dict(saved)
         streams = isinstance(getattr(loader, "dataset", None), torch.utils.data.IterableDataset)
-        self._replays = done if streams or _workers_draw(loader) else min(done, 2)
+        self._replays = done if streams or workers_draw(loader) else min(done, 2)
         GlobalGenerators().set_state(saved["first"])
         return loader if self._replays == done else skip(loader, done - self._replays)
 
@@ -54,25 +52,3 @@ class DataPlace:
                 return
             self._state["last"] = generators
             yield batch
-
-
-def _workers_draw(loader: Any) -> bool:
-    """Whether loading moves a worker's generators, which only loading all again brings back."""
-    if not getattr(loader, "num_workers", 0):
-        return False
-    if loader.batch_sampler is None:
-        return True
-    probe = torch.utils.data.DataLoader(
-        loader.dataset,
-        batch_sampler=[*itertools.islice(loader.batch_sampler, 1)] * 2,
-        num_workers=1,
-        collate_fn=functools.partial(_generators_after, loader.collate_fn),
-        worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=loader.multiprocessing_context,
-    )
-    return len(set(probe)) > 1
-
-
-def _generators_after(collate: Callable[[Any], Any], samples: Any) -> str:
-    collate(samples)
-    return json.dumps(GlobalGenerators().get_state(), default=lambda array: bytes(array).hex())

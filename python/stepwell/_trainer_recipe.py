@@ -2,6 +2,8 @@
 
 import dataclasses
 import hashlib
+import json
+import math
 import re
 from collections.abc import Iterable, Sized
 from typing import Any
@@ -11,6 +13,8 @@ import torch
 from ._options import dotted, plain_config
 from ._pretrained import unwrapped
 from ._recipe import Recipe
+from ._run import Run
+from ._torch_arrays import is_sharded
 
 # Not the run's length, nor what depends on the machine. The total batch has its own check.
 _ARGUMENTS = re.compile(
@@ -29,6 +33,7 @@ _NOT_OF_THE_MODEL = re.compile(
     r"(^|\.)(_|output_|auto_map|architectures|(torch_)?dtype|use_cache|return_dict|problem_type"
     r"|revision|inference_mode|runtime_config)|_(token_id|version|path|file|dir|implementation)$"
 )
+_WRAPPERS = re.compile(r"\.(base_layer|_checkpoint_wrapped_module|_orig_mod)")
 _OPTIMIZER_SETTINGS = ("lr", "weight_decay", "betas", "eps", "momentum")
 _MATRICES_SAMPLED = 64
 _VALUES_SAMPLED = 1024
@@ -67,13 +72,15 @@ def _differ(names: Iterable[str], here: dict[str, str], saved: dict[str, str]) -
     return sum(unequal) > len(unequal) / 8
 
 
-def recipe_of(trainer: Any, own_optimizer: bool) -> TrainerRecipe:
+def recipe_of(trainer: Any, own_optimizer: bool, run: Run) -> TrainerRecipe:
     model = unwrapped(trainer.model)
-    matrices = _matrices(model)
+    # The others have other shards, or with cpu_ram_efficient_loading no weights yet.
+    weights = json.loads(run._group.broadcast(json.dumps(sample_weights(model))))
+    frozen = [name for name, matrix in _matrices(model).items() if not matrix.requires_grad]
     recipe = TrainerRecipe(
         base=str(getattr(model, "name_or_path", "")),
-        first_weights=sample_weights(model),
-        frozen=[name for name, matrix in matrices.items() if not matrix.requires_grad],
+        first_weights=weights,
+        frozen=[name for name in frozen if name in weights],
     )
     for field in dataclasses.fields(trainer.args):
         if _ARGUMENTS.fullmatch(field.name):
@@ -102,12 +109,18 @@ def recipe_of(trainer: Any, own_optimizer: bool) -> TrainerRecipe:
 
 
 def sample_weights(model: Any) -> dict[str, str]:
-    return {
-        name: hashlib.sha256(
-            matrix.detach().flatten()[:_VALUES_SAMPLED].cpu().float().numpy().tobytes()
-        ).hexdigest()[:12]
-        for name, matrix in _matrices(unwrapped(model)).items()
-    }
+    """On rank 0 they are the same in any layout, except that small shards are left out."""
+    samples = {}
+    for name, matrix in _matrices(unwrapped(model)).items():
+        own = matrix._local_tensor if is_sharded(matrix) else getattr(matrix, "ds_tensor", matrix)
+        values = own.detach().flatten()[:_VALUES_SAMPLED]
+        if len(values) == min(_VALUES_SAMPLED, math.prod(_shape(matrix))):
+            samples[name] = hashlib.sha256(values.cpu().float().numpy().tobytes()).hexdigest()[:12]
+    return samples
+
+
+def _shape(parameter: Any) -> Any:
+    return getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 empties it
 
 
 def _matrices(model: Any) -> dict[str, Any]:
@@ -116,12 +129,12 @@ def _matrices(model: Any) -> dict[str, Any]:
     if hasattr(model, "get_base_model"):
         model = model.get_base_model()
     found = [
-        (name.replace(".base_layer", ""), parameter)
+        (_WRAPPERS.sub("", name), parameter)
         for name, parameter in getattr(model, "base_model", model).named_parameters()
-        if type(parameter.data) is torch.Tensor
+        if (is_sharded(parameter) or type(parameter.data) is torch.Tensor)
         and not parameter.is_meta
         and not torch.nn.parameter.is_lazy(parameter)
-        and parameter.ndim > 1
+        and len(_shape(parameter)) > 1
         and adapters.isdisjoint(name.split("."))
     ]
     count = min(len(found), _MATRICES_SAMPLED)

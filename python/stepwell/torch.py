@@ -40,7 +40,20 @@ def init_process_group(backend: str | None = None) -> torch.device:
         store, rank, size = _store(group), group.rank, group.size
     with _gloo.chosen_interface(group.one_host if group else None):
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    if group is not None:
+        _set_torchruns_variables(group, store)
     return device
+
+
+def _set_torchruns_variables(group: _core.Group, store: Any) -> None:
+    """Accelerate, Transformers and DeepSpeed know of other ranks only by these."""
+    variables = {"RANK": group.rank, "WORLD_SIZE": group.size, "LOCAL_RANK": group.local_rank}
+    if group.one_host:
+        variables["LOCAL_WORLD_SIZE"] = group.size
+    os.environ.update({name: str(number) for name, number in variables.items()})
+    if group.size > 1:
+        os.environ.setdefault("MASTER_ADDR", store.host)
+        os.environ.setdefault("MASTER_PORT", str(store.port))
 
 
 def _store(group: _core.Group) -> Any:

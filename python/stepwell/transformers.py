@@ -1,6 +1,5 @@
 """For Hugging Face Transformers: a Trainer whose checkpoints are a stepwell run."""
 
-import contextlib
 import dataclasses
 import json
 import tempfile
@@ -12,6 +11,7 @@ import transformers
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput, has_length
 
+from ._accelerate_data import is_dealt_by_files
 from ._errors import InvalidError, MismatchError
 from ._objects import GlobalGenerators, PerRank
 from ._options import Keep, Location
@@ -22,6 +22,7 @@ from ._step_metrics import StepMetrics
 from ._trainer_checks import (
     check_start,
     check_support,
+    is_sharded,
     refusal_of_path,
     warn_of_what_is_not_resumed,
 )
@@ -73,18 +74,40 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             Run(adapter.location, **adapter.options) as run,
             tempfile.TemporaryDirectory() as folder,
         ):
-            job = adapter.job = _Job(self, adapter, run)
-            job.restore(resume_from_checkpoint)
-            if run.step > 0:
-                Path(folder, "trainer_state.json").write_text(job.restored["state"])
-            output = TrainOutput(run.step, 0.0, {})
-            with contextlib.suppress(_AlreadyComplete):
-                output = super().train(folder if run.step > 0 else None, *arguments, **keywords)
+            job = adapter.job = _Job(self, adapter, run, resume_from_checkpoint, Path(folder))
+            if is_sharded(self):
+                # Trainer asks for it before there are shards to restore, and reads it afterwards.
+                self.state.save_to_json(job.state_file)
+            else:
+                self.create_optimizer()
+                job.restore()
+            try:
+                resume = folder if job.state_file.exists() else None
+                output = super().train(resume, *arguments, **keywords)
+            except _AlreadyComplete:
+                output = TrainOutput(run.step, 0.0, {})
         self.is_in_train = False
         if self.args.load_best_model_at_end:
             with Reader(adapter.location).best() as best:
-                best.load(model=self.model)
+                best.load(model=job.model())
         return output
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        values = super().set_initial_training_values(args, dataloader)
+        # Trainer would shard the model only after it has looked up its place in the data.
+        if self.is_in_train and is_sharded(self):
+            job = self.__stepwell.job
+            job.prepared = super()._prepare_for_training(values[-1], dataloader, None)
+            job.restore()
+        return values
+
+    def _prepare_for_training(self, *arguments: Any, **keywords: Any) -> Any:
+        job = self.__stepwell.job
+        if job.prepared is None:
+            return super()._prepare_for_training(*arguments, **keywords)
+        if job.state_file.exists():
+            job.load_optimizer_and_scheduler()
+        return job.prepared
 
     def _load_from_checkpoint(self, *_: object) -> None:
         """The run has filled the model."""
@@ -147,28 +170,37 @@ class _Adapter:
 class _Job:
     """One call of train(). It is tracked for what Trainer makes only after the restore."""
 
-    def __init__(self, trainer: Trainer, adapter: _Adapter, run: Run) -> None:
+    def __init__(
+        self, trainer: Trainer, adapter: _Adapter, run: Run, resume: bool | None, folder: Path
+    ) -> None:
         if run.ranks != trainer.args.world_size:
             raise InvalidError(
                 f"the job has {run.ranks} ranks, but the Trainer sees {trainer.args.world_size}; "
-                "start it with torchrun or `accelerate launch`"
+                "call stepwell.torch.init_process_group() before making the TrainingArguments"
             )
-        trainer.create_optimizer()
         self._trainer, self._options, self._run = trainer, adapter.options, run
-        self._adapter = adapter
-        self._recipe = recipe_of(trainer, adapter.own_optimizer)
+        self._adapter, self._resume = adapter, resume
+        self._recipe = recipe_of(trainer, adapter.own_optimizer, run)
         self._metrics = StepMetrics()
         self._config_is_final = adapter.save_wanted = False
         self._epochs_before = 0
         self.place = DataPlace()
         self.saved_place: dict[str, Any] | None = None
         self.restored: dict[str, Any] = {}
+        self.state_file = folder / "trainer_state.json"
+        self.prepared: tuple[Any, Any] | None = None  # the sharded model, and the loader
+        self._split: dict[str, int] = {}
 
-    def restore(self, resume: bool | None) -> None:
+    def model(self) -> Any:
+        trainer = self._trainer
+        return trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model
+
+    def restore(self) -> None:
         trainer, run = self._trainer, self._run
         run.track(
-            model=trainer.model,
-            optimizer=trainer.optimizer,
+            model=self.model(),
+            # DeepSpeed's engine brings its own.
+            optimizer=None if trainer.is_deepspeed_enabled else trainer.optimizer,
             scaler=trainer.accelerator.scaler,
             trainer=PerRank(_Progress(self), "copy_first"),
         )
@@ -180,8 +212,10 @@ class _Job:
         if trainer.processing_class is not None:
             add_tokenizer(run, trainer.processing_class)
         self._step_seen = self._recipe.restore(run, max(trainer.args.max_steps, 0), self._options)
-        check_start(trainer.args.output_dir, resume, run)
+        check_start(trainer.args.output_dir, self._resume, run)
+        self.state_file.unlink(missing_ok=True)
         if run.step > 0:
+            self.state_file.write_text(self.restored["state"])
             self._check_batch()
             if run.rank == 0:
                 warn_of_what_is_not_resumed(trainer, Trainer)
@@ -198,6 +232,31 @@ class _Job:
                 f"a step takes {here} samples here and took {saved} in the checkpoint, so Trainer "
                 "would lose its place in the data; keep the product of ranks, batch size and "
                 "gradient_accumulation_steps, or put allow_change=True in run_options"
+            )
+
+    def _check_split(self, loader: Any, per_epoch: int) -> None:
+        """The same total batch, dealt out in another way, may still have other samples."""
+        args, saved = self._trainer.args, self.restored.get("split")
+        here = self._split = {
+            "ranks": args.world_size,
+            "accumulation": args.gradient_accumulation_steps,
+            "per_epoch": per_epoch if has_length(loader) else 0,
+        }
+        if not saved or self._options.get("allow_change"):
+            return
+        differs = {key for key in here if here[key] != saved[key]}
+        if "ranks" in differs and is_dealt_by_files(loader):
+            raise MismatchError(
+                f"with dispatch_batches=False each of {saved['ranks']} ranks has read its own part "
+                f"of the stream, so {here['ranks']} would lose and repeat samples; keep the number "
+                "of ranks, or put allow_change=True in run_options"
+            )
+        if differs > {"per_epoch"}:
+            raise MismatchError(
+                f"an epoch has {per_epoch} steps here and had {saved['per_epoch']} in the "
+                "checkpoint, so Trainer would lose its place in the data; choose ranks and "
+                "gradient_accumulation_steps that give as many, or put allow_change=True in "
+                "run_options"
             )
 
     def load_optimizer_and_scheduler(self) -> None:
@@ -219,6 +278,7 @@ class _Job:
         trainer, saved, skipped = self._trainer, self.saved_place, "steps_trained_in_current_epoch"
         step, batches_a_step = trainer.state.global_step, trainer.args.gradient_accumulation_steps
         if not self.place.state():
+            self._check_split(given["train_dataloader"], given["num_update_steps_per_epoch"])
             # Of data without a length, Trainer takes all steps so far to be the first epoch's.
             if saved and not has_length(given["train_dataloader"]):
                 self._epochs_before = saved["epoch"]
@@ -261,7 +321,7 @@ class _Job:
         """Called for each snapshot."""
         trainer = self._trainer
         if self.place.state() and self._options.get("config") is None:
-            self._recipe.last_weights = sample_weights(trainer.model)
+            self._recipe.last_weights = sample_weights(trainer.model) or self._recipe.first_weights
             self._recipe.store(self._run)
         callbacks = [*trainer.callback_handler.callbacks, trainer.control]
         stateful = [callback for callback in callbacks if isinstance(callback, ExportableState)]
@@ -270,6 +330,7 @@ class _Job:
             "state": json.dumps(vars(state)),
             "scheduler": trainer.lr_scheduler and trainer.lr_scheduler.state_dict(),
             "batch": _total_batch(trainer.args),
+            "split": self._split,
             "data": self.place.state(),
         }
 

@@ -15,16 +15,14 @@ sys.path.insert(0, str(SCRIPTS))
 import datasets  # noqa: E402
 import peft  # noqa: E402
 import stepwell as sw  # noqa: E402
-import tokenizers  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
 import trl  # noqa: E402
 from stepwell.transformers import Trainer as RunTrainer  # noqa: E402
-from trainer_job import DATA, AtStep, bits, new_trainer  # noqa: E402
+from trainer_job import DATA, AtStep, bits, new_trainer, pretrained  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUIET = {"use_cpu": True, "disable_tqdm": True, "report_to": "none", "output_dir": "output"}
-SIZES = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -113,19 +111,6 @@ def test_it_never_starts_from_nothing_beside_a_stock_checkpoint(location, capfd)
     assert new_trainer(f"{location}2", max_steps=1).train(False).global_step == 1
 
 
-def pretrained(folder, seed=0):
-    torch.manual_seed(seed)
-    config = transformers.LlamaConfig(**SIZES, num_hidden_layers=1, attention_dropout=0.1)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    words = {word: index for index, word in enumerate(["end", *"abcdefgh"])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "end"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="end", pad_token="end"
-    ).save_pretrained(folder)
-    return folder
-
-
 def tuner(location, base="base", lora=None, config=None, options=None, data=DATA, **changes):
     model = transformers.AutoModelForCausalLM.from_pretrained(base, **config or {})
     if lora is not None:
@@ -207,8 +192,8 @@ def test_the_settings_of_the_users_own_optimizer_are_remembered(location):
 @pytest.mark.parametrize(
     ("flag", "name"),
     [
-        ("is_deepspeed_enabled", "DeepSpeed"),
-        ("is_fsdp_enabled", "FSDP"),
+        ("is_fsdp_enabled", "FSDP1"),
+        ("is_fsdp_xla_enabled", "FSDP on XLA"),
         ("is_distributed_loading_by_transformers", "a model that from_pretrained has sharded"),
         ("model_init", "model_init"),
     ],

@@ -6,6 +6,7 @@ import sys
 
 import stepwell
 import stepwell.transformers
+import tokenizers
 import torch
 import transformers
 
@@ -51,6 +52,22 @@ def new_trainer(location, *callbacks, seed=0, run_options=None, **changes):
     if not location:
         return transformers.Trainer(**common)
     return stepwell.transformers.Trainer(**common, location=location, run_options=run_options)
+
+
+def pretrained(folder, seed=0, **changes):
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(
+        **sizes | {"attention_dropout": 0.1} | changes, num_hidden_layers=1
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    words = {word: index for index, word in enumerate(["end", *"abcdefgh"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "end"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="end", pad_token="end"
+    ).save_pretrained(folder)
+    return folder
 
 
 def bits(model):
