@@ -47,6 +47,7 @@ class Context:
 
     rank: int = 0
     ranks: int = 1
+    tracked: dict[str, Any] = dataclasses.field(default_factory=dict)  # by name; none in a reader
     # Tracked modules note their tensors' names by id, for the optimizers.
     tensor_names: dict[int, str] = dataclasses.field(default_factory=dict)
     parameters: set[int] = dataclasses.field(default_factory=set)  # the ids, as `check` finds them

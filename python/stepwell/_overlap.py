@@ -1,17 +1,24 @@
 """Lets a snapshot copy the optimizers' tensors while the next forward and backward pass run."""
 
+import bisect
 from collections.abc import Iterable
 from typing import Any
 
 from . import _core
+from ._boxes import Row, size_of
 from ._errors import InvalidError
 from ._memory import Rows, is_array
 
 
+def _optimizer_in(value: object) -> object:
+    """Accelerate, Lightning and DeepSpeed wrap the real one, and a scheduler names it too."""
+    inner = getattr(value, "optimizer", value)
+    return inner if hasattr(inner, "register_step_pre_hook") else getattr(inner, "optimizer", inner)
+
+
 class Overlap:
     def __init__(self, tracked: Iterable[object], core: _core.Run) -> None:
-        # Accelerate and Lightning wrap the real one, and a scheduler names it too.
-        found = {id(one): one for value in tracked for one in [getattr(value, "optimizer", value)]}
+        found = {id(one): one for one in map(_optimizer_in, tracked)}
         self._optimizers: list[Any] = [
             one for one in found.values() if hasattr(one, "register_step_pre_hook")
         ]
@@ -40,6 +47,7 @@ class Overlap:
         tensors = []
         for optimizer in self._optimizers:
             tensors += [tensor for group in optimizer.param_groups for tensor in group["params"]]
+            tensors += filter(is_array, optimizer.state)  # ZeRO-3 empties the groups
             for state in optimizer.state.values():
                 tensors += filter(is_array, state.values() if isinstance(state, dict) else ())
         local = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
@@ -47,9 +55,16 @@ class Overlap:
         self._storages = [tensor.untyped_storage() for tensor in dense]
         self._gpu = max((tensor.get_device() for tensor in dense if tensor.is_cuda), default=-1)
         addresses = {tensor.data_ptr() for tensor in dense}
+        # A flat partition holds the boxes of many tensors.
+        flat = sorted((one.data_ptr(), one.nbytes) for one in dense if one.stride() == (1,))
+
+        def is_in_flat(row: Row) -> bool:
+            at = bisect.bisect(flat, (row[1],))
+            return at > 0 and row[1] + size_of(row) <= sum(flat[at - 1])
+
         plain, guarded = None, None
         for index, (name, address, dtype, shape, gpu, how) in enumerate(memory.rows):
-            if address in addresses:
+            if address in addresses or (how.part and is_in_flat(memory.rows[index])):
                 if guarded is None or how is not plain:
                     plain, guarded = how, how._replace(guarded=True)
                 memory.rows[index] = (name, address, dtype, shape, gpu, guarded)

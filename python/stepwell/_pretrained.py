@@ -9,6 +9,8 @@ def unwrapped(module: Any) -> Any:
     """Without DDP, torch.compile and their like."""
     from ._torch_wrappers import inner_name
 
+    if isinstance(module, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ())):
+        module = module.module
     while inner := inner_name(module):
         module = getattr(module, inner)
     return module

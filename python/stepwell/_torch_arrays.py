@@ -9,13 +9,17 @@ import torch
 from ._boxes import DTYPES, Arrays, Boxes, Form, How, Shape, unsupported
 from ._classes import class_name, loaded_class
 from ._errors import InvalidError
+from ._torch_ranges import FlatRange
 
 _STORED = {getattr(torch, name): stored for name, stored in DTYPES.items() if hasattr(torch, name)}
 _DTYPES = {stored: dtype for dtype, stored in _STORED.items()}
 # A complex tensor may be conjugated lazily, and an element of "F4" holds two values.
 _SIMPLE = {dtype: stored for dtype, stored in _STORED.items() if stored not in ("C64", "F4")}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-USE_FSDP = "shard the model with PyTorch's fully_shard, or use DeepSpeed's own checkpoints"
+TRACK_THE_ENGINE = (
+    "track only the engine that deepspeed.initialize returns, as in run.track(model=engine), "
+    "which includes its module, optimizer and scheduler"
+)
 
 
 def is_sharded(tensor: object) -> bool:
@@ -24,7 +28,7 @@ def is_sharded(tensor: object) -> bool:
 
 
 def owns(kind: type) -> bool:
-    return issubclass(kind, torch.Tensor)
+    return issubclass(kind, torch.Tensor | FlatRange)
 
 
 def is_writable(tensor: torch.Tensor) -> bool:
@@ -102,7 +106,9 @@ def fill(boxes: Boxes, arrays: Arrays, how: How) -> Callable[[], Arrays]:
 
     def filled() -> Arrays:
         # Caches of what was computed from a tensor go by its version.
-        torch.autograd.graph.increment_version(arrays.values())
+        torch.autograd.graph.increment_version(
+            [one.values if type(one) is FlatRange else one for one in arrays.values()]
+        )
         unfit = {name: dense for name, dense, tensor in copies if not _copy(dense, tensor)}
         return {**arrays, **unfit} if unfit else arrays
 
@@ -126,6 +132,9 @@ def describe(boxes: Boxes, arrays: Arrays, how: How) -> list[tuple[str, Any, Any
         ):
             where = -1 if on_cpu else (gpu := tensor.get_device())
             append((name, address, stored, tensor.shape, where, how))
+        elif type(tensor) is FlatRange:
+            for box, placed in tensor.boxes(how):
+                _add_box(boxes, name, box, placed, copies)
         else:
             _add_any(boxes, name, tensor, how, copies)
     if gpu >= 0:
@@ -138,7 +147,7 @@ def _add_any(boxes: Boxes, name: str, tensor: torch.Tensor, how: How, copies: li
         advice = "run one batch through the model before the run's restore() or steps()"
         raise unsupported(name, "a lazy module's parameter before its first forward pass", advice)
     if hasattr(tensor, "ds_id"):
-        raise unsupported(name, "partitioned by DeepSpeed's ZeRO-3", USE_FSDP)
+        raise unsupported(name, "partitioned by DeepSpeed's ZeRO-3", TRACK_THE_ENGINE)
     if problem := _problem_of(getattr(tensor, "_local_tensor", tensor), is_sharded(tensor)):
         raise unsupported(name, *problem)
     if is_sharded(tensor):

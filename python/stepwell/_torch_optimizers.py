@@ -27,6 +27,7 @@ class Optimizer(Tracked):
     needs_same_class = True
     _converted: list[str] | None = None  # keys whose tensors state_dict gives in another type
     is_torch_optimizer = True
+    _in_any_group: Container[str] = ()  # parameters whose groups are not compared
 
     def kind(self) -> str:
         return type(unwrapped(self.value)).__name__
@@ -117,21 +118,9 @@ class Optimizer(Tracked):
         return _tree.outline(saved["param_groups"], "", "")[0]
 
     def _compare_groups(self, plan: Plan, saved: Any, names: list[str]) -> None:
-        groups, remaining = self._saved_groups(saved), iter(names)
-        if (count := len(self.value.param_groups)) < len(groups):
-            plan.differences.append(
-                f"'{self.name}' has {len(groups)} parameter groups in the checkpoint and {count} "
-                "here; if training added some, call add_param_group as it did, before the restore"
-            )
-        own = enumerate(self.value.param_groups)
-        here = {next(remaining): index for index, group in own for _ in group["params"]}
-        there = {name: index for index, group in enumerate(groups) for name in group["params"]}
-        for name in {} if here == there else here | there:
-            if here.get(name) != there.get(name):
-                plan.differences.append(
-                    f"'{self.name}' has '{name}' in {_group_name(here.get(name))} here and in "
-                    f"{_group_name(there.get(name))} in the checkpoint"
-                )
+        remaining = iter(names)
+        own = [[next(remaining) for _ in group["params"]] for group in self.value.param_groups]
+        compare_groups(plan, self.name, own, self._saved_groups(saved), self._in_any_group)
 
     def _plan_state(
         self, plan: Plan, memory: Rows, saved: Any, rank: int | None, wanted: Mapping[str, Any]
@@ -265,6 +254,24 @@ class Partitioned(Optimizer):
             (n for g in groups for n in g["params"]), _parameters_of(self.value), strict=True
         )
         return super().notes(split, rows) | {"holds": [n for n, one in names if id(one) in own]}
+
+
+def compare_groups(
+    plan: Plan, owner: str, own: list[list[str]], saved: Any, ignored: Container[str]
+) -> None:
+    if len(own) < len(saved):
+        plan.differences.append(
+            f"'{owner}' has {len(saved)} parameter groups in the checkpoint and {len(own)} "
+            "here; if training added some, call add_param_group as it did, before the restore"
+        )
+    here = {name: index for index, group in enumerate(own) for name in group}
+    there = {name: index for index, group in enumerate(saved) for name in group["params"]}
+    for name in {} if here == there else here | there:
+        if here.get(name) != there.get(name) and name not in ignored:
+            plan.differences.append(
+                f"'{owner}' has '{name}' in {_group_name(here.get(name))} here and in "
+                f"{_group_name(there.get(name))} in the checkpoint"
+            )
 
 
 def _parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:

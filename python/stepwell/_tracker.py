@@ -181,7 +181,8 @@ class Tracker:
             self._unchanged.look(memory.rows, self._core.step())
 
     def _context(self) -> Context:
-        return Context(self._group.rank, self._group.size)
+        values = {name: tracked.value for name, tracked in self.objects.items()}
+        return Context(self._group.rank, self._group.size, values)
 
     def _track(self, memory: Rows) -> None:
         self._held = memory

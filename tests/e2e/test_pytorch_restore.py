@@ -3,14 +3,11 @@
 import collections
 import dataclasses
 import enum
-import importlib.util
-import re
 
 import pytest
 import stepwell as sw
 import torch
 from safetensors.torch import load_file
-from support.python import start_script
 from support.runs import Holder, restore, save_one, steps_of
 from support.torch_state import assert_same_bits
 from torch import nn
@@ -418,16 +415,6 @@ def test_a_parameter_that_zero_3_has_emptied_is_refused(location):
     model.weight.data, model.weight.ds_id = torch.empty(0), 0
     with pytest.raises(sw.InvalidError, match="'weight' is partitioned by DeepSpeed's ZeRO-3"):
         restore(location, model=model)
-
-
-@pytest.mark.long
-@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
-def test_all_that_deepspeed_partitions_is_refused(processes):
-    job = start_script(
-        processes, "deepspeed_job.py", launcher="torchrun", env={"DS_ACCELERATOR": "cpu"}
-    )
-    outcomes = re.findall(r"outcome \d \w+ (.*)", job.wait().stdout)
-    assert outcomes == ["taken"] * 3 + ["refused"] * 9
 
 
 def test_a_group_that_training_added_is_explained(location):
