@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import shutil
 import signal
 
 import pytest
@@ -23,7 +24,8 @@ from support.engines import (
     update,
     weights_of,
 )
-from support.forks import kill_this_process
+from support.forks import in_fork, kill_this_process
+from support.program import BUILD
 from support.runs import restore, save_one, steps_of
 from support.torch_ranks import on_ranks, statuses_of_ranks
 from support.torch_state import assert_same_bits
@@ -136,6 +138,20 @@ def test_a_killed_job_resumes_to_the_same_bits(tmp_path, setup):
     kill_twice_and_resume(tmp_path, SETUPS[setup], 3 if setup[0] == "2" else 2)
 
 
+def load_cpu_adam():
+    deepspeed.ops.op_builder.CPUAdamBuilder().load(verbose=False)
+
+
+@long
+@pytest.mark.skipif(not shutil.which("ninja"), reason="DeepSpeed compiles its CPU Adam with ninja")
+def test_deepspeeds_own_cpu_adam_resumes_to_the_same_bits(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(BUILD / "torch-extensions"))
+    assert in_fork(load_cpu_adam) == 0
+    for stage in 2, 3:
+        setup = SETUPS[f"{stage}-offload"] | {"optimizer": deepspeed.ops.adam.DeepSpeedCPUAdam}
+        kill_twice_and_resume(tmp_path / str(stage), setup)
+
+
 @long
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_run_goes_through_all_stages_at_changing_rank_counts(location, dtype):
@@ -195,7 +211,8 @@ def read_in_every_way(folder, setup):
     update(loaded)
     sw.open(folder / "plain").latest().load(model=loaded)
     restore(folder / "b", {"start_from": folder / "a"}, model=started)
-    assert (started.global_steps, started.optimizer.state) == (0, {})
+    assert started.global_steps == 0
+    assert not any(state["exp_avg"].any() for state in started.optimizer.state.values())
     for engine in loaded, started:
         for group in engine.optimizer.param_groups:
             group["lr"] = 0

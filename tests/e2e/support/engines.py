@@ -100,6 +100,10 @@ def micro_step(engine):
 def update(engine):
     for _ in range(engine.gradient_accumulation_steps()):
         micro_step(engine)
+    # For moments_of. By itself, ZeRO-2 links only the first group's.
+    if hasattr(engine.optimizer, "_hp_optimizer_states_linked"):
+        engine.optimizer._hp_optimizer_states_linked = False
+        engine.optimizer._lazy_init_hp_params_optimizer_state()
 
 
 def weights_of(engine):
