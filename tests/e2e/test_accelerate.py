@@ -22,6 +22,7 @@ sys.path.insert(0, str(SCRIPTS))
 
 import accelerate  # noqa: E402
 import accelerate_on_cpus as cpus  # noqa: E402
+import datasets  # noqa: E402
 import stepwell as sw  # noqa: E402
 import torch  # noqa: E402
 from support.torch_ranks import on_ranks, statuses_of_ranks  # noqa: E402
@@ -479,8 +480,6 @@ def refused(error, words, job, location):
 
 @pytest.mark.long
 def test_a_resize_that_would_go_wrong_is_refused(location):
-    import datasets
-
     job = Job(schedule="unrelated")
     kill_at(1, 2, job, location)
     refused(sw.MismatchError, "stepped 'scheduler' 2 times a step", job, location)
