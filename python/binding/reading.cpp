@@ -3,6 +3,7 @@
 
 #include "python/binding/calls.h"
 #include "python/binding/values.h"
+#include "storage/run/checkpoint/checkpoint_reader.h"
 #include "worker/startup/load_state.h"
 
 namespace stepwell::python {
@@ -22,6 +23,23 @@ ReaderOptions reader_options(const std::string& name) {
   return {.name = name, .interrupted = Call::interrupted};
 }
 
+// Without the weights, which a local folder would bring too.
+Settings side_files_of(const CheckpointInfo& info) {
+  const Env env = Env::system();
+  const std::string run = info.path.substr(0, info.path.rfind("/steps/") + 1);
+  CheckpointReader reader(open_store(run, env), env, CheckpointId::parse(info.id).value(), "");
+  Settings contents;
+  for (std::size_t index = 0; index < reader.manifest().files.size(); ++index) {
+    const FileEntry& file = reader.manifest().files[index];
+    if (file.role != FileEntry::Role::kSide) continue;
+    const std::unique_ptr<ByteSource> source = reader.open_file(index);
+    std::string& content = contents[std::string(file.path_in_folder())];
+    content.resize(source->size());
+    source->read_at(0, std::as_writable_bytes(std::span(content)));
+  }
+  return contents;
+}
+
 void bind_checkpoint(nb::module_& module) {
   using Self = const CheckpointHandle&;
   nb::class_<CheckpointHandle>(module, "Checkpoint")
@@ -29,6 +47,15 @@ void bind_checkpoint(nb::module_& module) {
       .def("info", [](Self self) { return to_python(self.get()->info()); })
       .def("tensors", [](Self self) { return to_python(self.get()->tensors()); })
       .def("metadata", [](Self self) { return self.get()->metadata(); })
+      .def("side_files",
+           [](Self self) {
+             nb::dict files;
+             for (const auto& [name, content] : self.call(
+                      [](Checkpoint& checkpoint) { return side_files_of(checkpoint.info()); })) {
+               files[name.c_str()] = bytes_of(content);
+             }
+             return files;
+           })
       .def("read",
            [](Self self, const nb::list& rows, int rank, std::uintptr_t stream) {
              const std::vector<TensorTarget> targets = targets_of(rows, rank);

@@ -19,7 +19,7 @@ from ._errors import (
     UnsupportedError,
 )
 from ._objects import PerRank
-from ._options import Keep, Timeouts
+from ._options import Import, Keep, Timeouts
 from ._reading import Checkpoint, CheckpointInfo, Reader, follow
 from ._reading import open as open
 from ._run import Run
@@ -36,6 +36,7 @@ __all__ = [
     "DamagedError",
     "DeniedError",
     "Error",
+    "Import",
     "InvalidError",
     "Keep",
     "MismatchError",

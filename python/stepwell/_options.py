@@ -142,6 +142,23 @@ class Timeouts:
         }
 
 
+@dataclasses.dataclass(frozen=True)
+class Import:
+    """For `start_from`: a DCP folder or a Trainer's checkpoint-N, which a new run goes on from.
+
+    `step` is how many steps it has done. Left out, it is what the folder says.
+    """
+
+    path: Location
+    step: int | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | os.PathLike) or not os.fspath(self.path):
+            raise InvalidError(f"Import takes the path of a folder, not {self.path!r}")
+        if self.step is not None:
+            whole("the step of an Import", self.step)
+
+
 def plain_config(value: Any, depth: int = 0) -> Any:
     """`value` as JSON data that is the same in every process."""
     if depth > _MAX_CONFIG_DEPTH:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self, SupportsFloat
+from typing import Any, Literal, Self, SupportsFloat, TypeAlias, get_args
 
 from . import _core, _shares
 from ._boxes import How
@@ -16,6 +16,9 @@ from ._options import Location, Time, encode_location, nanoseconds, numbers_of
 from ._stored import OWN_NAMES, SKELETON, Plan, Stored
 from ._subsets import Subset
 from ._tracker import in_order, plan_object
+
+Format: TypeAlias = Literal["safetensors", "peft", "dcp", "trainer"]
+_FSDP_FORMS = ("SHARDED_STATE_DICT", "FULL_STATE_DICT")
 
 
 @dataclasses.dataclass
@@ -97,6 +100,9 @@ class Checkpoint(CheckpointInfo):
 
         `rank` chooses among per-rank values.
         """
+        return self._state(name, rank, Rows())
+
+    def _state(self, name: str, rank: int, memory: Rows) -> Any:
         stored = _shares.whole(self._stored(), name)
         holder = _holder(stored, name, rank)
         if document := stored.document(name, holder):
@@ -109,7 +115,6 @@ class Checkpoint(CheckpointInfo):
                 f"checkpoint {self.id} has no '{name}'{f' of rank {rank}' if rank else ''}; it has "
                 f"{', '.join(sorted(objects)) or 'no Python objects'}"
             )
-        memory = Rows()
         state = stored.anew(
             memory, skeleton, name, holder, How(on_resize=None if holder is None else 0)
         )
@@ -127,11 +132,32 @@ class Checkpoint(CheckpointInfo):
         return Path(os.fsdecode(self._noting(self._core.local_folder, state)))
 
     def export(
-        self, folder: Location, *, overwrite: bool = False, max_shard_size: int | str | None = None
+        self,
+        folder: Location,
+        *,
+        format: Format = "safetensors",
+        overwrite: bool = False,
+        max_shard_size: int | str | None = None,
+        fsdp: str | None = None,
     ) -> None:
-        """Writes the side files and one model.safetensors, or files of a size such as "5GB"."""
+        """Writes the side files and one model.safetensors, or files of a size such as "5GB".
+
+        Or, by `format`: PEFT's adapter, a DCP folder, or a checkpoint of the stock Trainer. For one
+        that is to resume under FSDP, `fsdp` is its state_dict_type.
+        """
+        if format not in get_args(Format):
+            raise InvalidError(f"format must be one of {get_args(Format)}, not {format!r}")
+        if fsdp is not None and (format != "trainer" or fsdp not in _FSDP_FORMS):
+            raise InvalidError(f"fsdp goes with format='trainer', and is one of {_FSDP_FORMS}")
+        if max_shard_size is not None and (fsdp or format in ("peft", "dcp")):
+            raise InvalidError("max_shard_size splits a model.safetensors, and this writes none")
         limit = None if max_shard_size is None else _core.parse_bytes(str(max_shard_size))
-        self._noting(self._core.export, os.fsencode(folder), overwrite, limit)
+        if format == "safetensors":
+            self._noting(self._core.export, os.fsencode(folder), overwrite, limit)
+            return
+        from ._export import export  # which needs PyTorch
+
+        export(self, os.fsdecode(folder), format, overwrite, limit, fsdp)
 
     def _stored(self) -> Stored:
         return Stored(self._core.tensors(), self.ranks, self._read)
@@ -181,12 +207,10 @@ class Reader:
         """By the run's `keep.best`."""
         return self.checkpoint("best")
 
-    def export(
-        self, folder: Location, *, overwrite: bool = False, max_shard_size: int | str | None = None
-    ) -> None:
-        """Exports the latest checkpoint."""
+    def export(self, folder: Location, **options: Any) -> None:
+        """Exports the latest checkpoint, with the options of Checkpoint.export."""
         with self.latest() as checkpoint:
-            checkpoint.export(folder, overwrite=overwrite, max_shard_size=max_shard_size)
+            checkpoint.export(folder, **options)
 
 
 def open(location: Location | None = None, *, name: str | None = None) -> Reader:

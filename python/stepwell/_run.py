@@ -10,11 +10,12 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Literal, Self, SupportsFloat
 
-from . import _core, _errors, _group, _pretrained, _process, _stacks, _workers
+from . import _core, _errors, _group, _peft, _pretrained, _process, _stacks, _workers
 from ._batches import Batches
 from ._errors import Error, InvalidError, NotOwnerError, Stopped
 from ._kinds import adopt
 from ._options import (
+    Import,
     Keep,
     Location,
     Time,
@@ -29,6 +30,7 @@ from ._options import (
 )
 from ._tracker import Tracker, check_name
 
+_IMPORTED = "stepwell.imported"
 # A longer run is no other run.
 _LENGTHS = frozenset(
     f"{prefix}{unit}"
@@ -54,7 +56,7 @@ class Run:
         config: object = None,
         may_change: Sequence[str] = (),
         allow_change: bool = False,
-        start_from: Location | int | None = None,
+        start_from: Location | int | Import | None = None,
         takeover: bool = False,
         versions: Mapping[str, str] | None = None,
         rng: bool = True,
@@ -81,6 +83,9 @@ class Run:
         self._allow_nan = allow_nan
         self._overlap = overlap
         self._location = encode_location(location)
+        self._import = start_from if isinstance(start_from, Import) else None
+        self._import_limit = (timeouts and timeouts.start) or "30 min"
+        start_from = None if self._import else start_from
         self._options: dict[str, object] = {
             "location": self._location,
             "start_from": os.fsencode("" if start_from is None else str(start_from)),
@@ -201,7 +206,30 @@ class Run:
             # The checkpoint's has replaced it.
             if self._config is not None:
                 core.set_metadata("config", self._config)
+            if adapters := model and _peft.record_of(model.value):
+                core.set_metadata(_peft.KEY, adapters)
+            if self._import:
+                self._start_from(self._import)
         return self.step
+
+    def _start_from(self, source: Import) -> None:
+        """Makes the folder's state the first checkpoint, unless there is one."""
+        core, path = self._started(), os.fsdecode(source.path)
+        name = os.path.basename(os.path.abspath(path)).encode(errors="replace").decode()
+        if core.published_step() is not None:
+            if self.rank == 0 and core.metadata(_IMPORTED) != name:
+                _core.warn(f"{path} is not imported, as the run has a checkpoint to go on from")
+            return
+        from ._import import Importer  # which needs PyTorch
+
+        with self.long_work(f"importing {path}", self._import_limit):
+            importer = Importer(source, self._tracker, self._group, self._options)
+            step = importer.load()
+        core.set_metadata(_IMPORTED, name)
+        core.save(step)
+        core.wait()
+        self._tracker.release()
+        importer.report(self._location)
 
     def _give_way(self) -> None:
         """To a later Run of this process, as when a notebook's cell is run again."""

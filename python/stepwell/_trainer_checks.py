@@ -1,6 +1,7 @@
 """What stepwell's Trainer refuses, or warns of."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import transformers
@@ -9,6 +10,7 @@ from transformers.utils import is_sagemaker_mp_enabled
 
 from . import _core
 from ._errors import InvalidError, UnsupportedError
+from ._options import Import
 from ._run import Run
 
 # Trainer has no public way to keep its checkpoints elsewhere.
@@ -22,11 +24,6 @@ _OVERRIDDEN = (
 _FOR_SHARDS = ("set_initial_training_values", "_init_training_state", "_prepare_for_training")
 # Without these it resumes as the stock Trainer does.
 _FOR_THE_DATA = ("_run_epoch", "get_resumed_dataloader", "get_batch_samples")
-_FROM_A_STOCK_CHECKPOINT = (
-    "stepwell's Trainer cannot resume from the stock Trainer's checkpoints. Finish that training "
-    "with transformers.Trainer; or, to start from its weights at step 0 with a new optimizer, load "
-    "the model with from_pretrained and leave resume_from_checkpoint out"
-)
 
 
 def is_sharded(trainer: Any) -> bool:
@@ -78,31 +75,36 @@ def check_support(trainer: Any) -> None:
             raise UnsupportedError(f"stepwell's Trainer cannot be used with {name}; {advice}")
 
 
-def refusal_of_path(path: Any) -> InvalidError:
-    if os.path.isfile(os.path.join(str(path), "trainer_state.json")):
-        return InvalidError(f"resume_from_checkpoint is {path}, but {_FROM_A_STOCK_CHECKPOINT}")
-    return InvalidError(
-        f"train() resumes from the latest checkpoint of its run, so leave {path} out; to go back "
-        "to an earlier one, or to start from another run, put start_from in run_options"
-    )
+def _last_stock_checkpoint(output_dir: str) -> str:
+    return (os.path.isdir(output_dir) and get_last_checkpoint(output_dir)) or ""
 
 
-def check_start(output_dir: str, resume: bool | None, run: Run) -> None:
+def choose_import(output_dir: str, resume: Any, run: Run, options: Mapping[str, Any]) -> None:
+    """What resume_from_checkpoint names is imported, while the run has no checkpoint."""
+    has_start = options.get("start_from") is not None
+    if resume is True and not has_start:
+        resume = run._group.broadcast(_last_stock_checkpoint(output_dir))
+    if not resume or resume is True:
+        return
+    is_ours = any(os.path.exists(f"{resume}/{name}") for name in ("manifest.json", "steps"))
+    if has_start or is_ours or "://" in str(resume):
+        raise InvalidError(
+            f"train() resumes from the latest checkpoint of its run, so leave {resume} out; to go "
+            "back to an earlier one, or to start from another run, put only start_from in "
+            "run_options"
+        )
+    run._import = Import(resume)
+
+
+def check_start(output_dir: str, resume: object, run: Run) -> None:
     """Whether the step that the run has restored is the one that the script means."""
     if resume is False and run.step > 0:
         raise InvalidError(
             f"resume_from_checkpoint is False, but the run is at step {run.step}; leave it out to "
             "resume, or give the new training another location"
         )
-    stock = get_last_checkpoint(output_dir) if os.path.isdir(output_dir) else None
-    if resume is False or stock is None or int(stock.rpartition("-")[2]) <= run.step:
-        return
-    if resume and run.step == 0:
-        raise InvalidError(
-            f"resume_from_checkpoint=True means {stock}, as the run has no checkpoint yet, but "
-            f"{_FROM_A_STOCK_CHECKPOINT}"
-        )
-    if run.rank == 0:
+    stock = _last_stock_checkpoint(output_dir) if resume is None and run.rank == 0 else ""
+    if stock and int(stock.rpartition("-")[2]) > run.step:
         _core.warn(f"the stock Trainer's {stock} is not read; this starts at step {run.step}")
 
 

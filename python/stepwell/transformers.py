@@ -22,8 +22,8 @@ from ._step_metrics import StepMetrics
 from ._trainer_checks import (
     check_start,
     check_support,
+    choose_import,
     is_sharded,
-    refusal_of_path,
     warn_of_what_is_not_resumed,
 )
 from ._trainer_data import DataPlace
@@ -68,8 +68,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: object = None, *arguments: Any, **keywords: Any) -> Any:
         adapter = self.__stepwell
-        if not isinstance(resume_from_checkpoint, bool | None):
-            raise refusal_of_path(resume_from_checkpoint)
         with (
             Run(adapter.location, **adapter.options) as run,
             tempfile.TemporaryDirectory() as folder,
@@ -171,7 +169,7 @@ class _Job:
     """One call of train(). It is tracked for what Trainer makes only after the restore."""
 
     def __init__(
-        self, trainer: Trainer, adapter: _Adapter, run: Run, resume: bool | None, folder: Path
+        self, trainer: Trainer, adapter: _Adapter, run: Run, resume: object, folder: Path
     ) -> None:
         if run.ranks != trainer.args.world_size:
             raise InvalidError(
@@ -180,6 +178,7 @@ class _Job:
             )
         self._trainer, self._options, self._run = trainer, adapter.options, run
         self._adapter, self._resume = adapter, resume
+        choose_import(trainer.args.output_dir, resume, run, adapter.options)
         self._recipe = recipe_of(trainer, adapter.own_optimizer, run)
         self._metrics = StepMetrics()
         self._config_is_final = adapter.save_wanted = False
@@ -227,7 +226,7 @@ class _Job:
 
     def _check_batch(self) -> None:
         here, saved = _total_batch(self._trainer.args), self.restored["batch"]
-        if here != saved and not self._options.get("allow_change"):
+        if saved not in (here, None) and not self._options.get("allow_change"):
             raise MismatchError(
                 f"a step takes {here} samples here and took {saved} in the checkpoint, so Trainer "
                 "would lose its place in the data; keep the product of ranks, batch size and "
@@ -319,6 +318,8 @@ class _Job:
 
     def progress(self) -> dict[str, Any]:
         """Called for each snapshot."""
+        if self.restored and not self.place.state():  # an import's, which Trainer has yet to see
+            return self.restored
         trainer = self._trainer
         if self.place.state() and self._options.get("config") is None:
             self._recipe.last_weights = sample_weights(trainer.model) or self._recipe.first_weights

@@ -98,11 +98,8 @@ def test_a_resume_loads_only_two_of_the_batches_that_are_done(location):
     assert Noisy.loaded == 2 + 4
 
 
-def test_it_never_starts_from_nothing_beside_a_stock_checkpoint(location, capfd):
+def test_it_says_so_when_it_starts_from_nothing_beside_a_stock_checkpoint(location, capfd):
     new_trainer(None, max_steps=2, save_strategy="steps", save_steps=2).train()
-    for resume in (True, "trainer-output/checkpoint-2"):
-        with pytest.raises(sw.InvalidError, match=r"checkpoint-2.*with transformers\.Trainer"):
-            new_trainer(location, AtStep(0, pytest.fail)).train(resume_from_checkpoint=resume)
     new_trainer(location, max_steps=2).train()
     assert "checkpoint-2 is not read; this starts at step 0" in capfd.readouterr().err
     new_trainer(location, AtStep(1, pytest.fail), max_steps=3).train(resume_from_checkpoint=True)
