@@ -54,7 +54,8 @@ def main() -> None:
             in_calls += time.perf_counter() - called
         total = time.perf_counter() - began
         shares = {"calls": in_calls / total, "thread": watching_seconds() / total}
-        print(json.dumps({"step_s": total / STEPS, **shares}), flush=True)
+        # In one write, or the ranks' lines run together.
+        sys.stdout.write(json.dumps({"step_s": total / STEPS, **shares}) + "\n")
 
 
 if __name__ == "__main__":

@@ -66,8 +66,8 @@ def check_imports(package: Path) -> Iterator[str]:
                 source = ".".join(filter(None, [above, node.module]))
                 names = (f"{source}.{alias.name}" for alias in node.names)
                 uses[module] |= {name if name in files else source for name in names}
-            elif isinstance(node, ast.Constant) and f"{package.name}{node.value}" in files:
-                uses[module] |= {f"{package.name}{node.value}"} - {package.name}  # a table's row
+            elif isinstance(node, ast.Constant) and f"{package.name}{node.value!s}" in files:
+                uses[module] |= {f"{package.name}{node.value!s}"} - {package.name}  # a table's row
         for name in sorted(uses[module]):
             if f"{name}/".replace(".", "/").startswith(OUTSIDE):
                 yield f"{module} may not import {name}"

@@ -16,6 +16,7 @@ using Inspection = to_master::Inspection;
 
 // No round number, so that it does not keep time with the steps.
 constexpr Duration kSampleInterval = std::chrono::milliseconds(47);
+constexpr std::uint64_t kSamplesPerLookForGroups = 32;
 constexpr std::size_t kMostFrames = 64;
 constexpr std::size_t kMostOtherThreads = 8;
 constexpr std::size_t kMostFramesOfOthers = 4;
@@ -105,6 +106,9 @@ struct Inspector::Shared {
   std::optional<FlightRecorder> gloo{};
   std::optional<FlightRecorder> nccl{};
   bool has_mpi = false;
+  bool has_nccl_groups = false;
+  bool has_gloo_groups = false;
+  std::uint64_t samples = 0;
   bool warned = false;
   Instant sampled_at{};
 
@@ -154,9 +158,14 @@ struct Inspector::Shared {
 
   [[nodiscard]] std::optional<bool> waits() {
     if (!gloo) find_libraries();
-    if (const std::optional<bool> busy = nccl->busy()) return busy;
+    // A dump costs more than all the rest of a sample.
+    if (samples++ % kSamplesPerLookForGroups == 0) {
+      has_nccl_groups = has_nccl_groups || nccl->busy().has_value();
+      has_gloo_groups = has_gloo_groups || gloo->busy().has_value();
+    }
+    if (has_nccl_groups) return nccl->busy();
     if (gloo->loaded() && thread->blocked_in_collective()) return true;
-    if (has_mpi && !gloo->busy()) return thread->spins_in_mpi();
+    if (has_mpi && !has_gloo_groups) return thread->spins_in_mpi();
     return gloo->loaded() ? std::optional(false) : std::nullopt;
   }
 

@@ -5,6 +5,7 @@
 #include <execinfo.h>
 #include <fmt/core.h>
 #include <link.h>
+#include <semaphore.h>
 #include <sys/syscall.h>
 #include <ucontext.h>
 #include <unistd.h>
@@ -117,10 +118,12 @@ bool has_yielded_since(pid_t thread, const Turns& before) {
 struct Capture {
   static constexpr pid_t kNobody = 0;
   static constexpr pid_t kTaken = -1;
-  static constexpr pid_t kDone = -2;
+
+  Capture() noexcept { sem_init(&done, 0, 0); }
 
   std::timed_mutex turn;
   std::atomic<pid_t> wanted = kNobody;
+  sem_t done{};  // the one thing that a handler may wake a thread with
   std::span<const Code> safe_to_unwind;
   Address instruction = 0;
   Address stack_pointer = 0;
@@ -143,7 +146,7 @@ void take_capture(int /*signal*/, siginfo_t* /*info*/, void* context) {
   const bool safe = std::ranges::any_of(
       capture.safe_to_unwind, [](const Code& code) { return code.holds(capture.instruction); });
   capture.depth = safe ? backtrace(capture.returns.data(), capture.returns.size()) : 0;
-  capture.wanted = Capture::kDone;
+  sem_post(&capture.done);
   errno = error;
 }
 
@@ -173,6 +176,15 @@ struct Captured {
   std::vector<Address> addresses;  // innermost first; empty if the thread did not answer
 };
 
+bool capture_ends_within(Duration time) {
+  const std::chrono::nanoseconds end = std::chrono::system_clock::now().time_since_epoch() + time;
+  const timespec deadline{end / 1s, (end % 1s).count()};
+  while (sem_timedwait(&capture.done, &deadline) != 0) {
+    if (errno != EINTR) return false;
+  }
+  return true;
+}
+
 Captured capture_thread(pid_t thread, std::span<const Code> safe_to_unwind, Duration patience,
                         const std::function<void(int signal)>& send) {
   const int signal = capture_signal();
@@ -181,15 +193,9 @@ Captured capture_thread(pid_t thread, std::span<const Code> safe_to_unwind, Dura
   capture.safe_to_unwind = safe_to_unwind;
   capture.wanted = thread;
   send(signal);
-  const auto deadline = std::chrono::steady_clock::now() + patience;
-  for (Duration pause = 250us; capture.wanted != Capture::kDone;
-       pause = std::min(2 * pause, patience)) {
+  while (!capture_ends_within(patience)) {
     pid_t untaken = thread;
-    if (std::chrono::steady_clock::now() > deadline &&
-        capture.wanted.compare_exchange_strong(untaken, Capture::kNobody)) {
-      return {};
-    }
-    std::this_thread::sleep_for(pause);
+    if (capture.wanted.compare_exchange_strong(untaken, Capture::kNobody)) return {};
   }
   Captured captured{capture.stack_pointer, {capture.instruction}};
   bool past_handler = false;
