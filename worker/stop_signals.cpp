@@ -102,7 +102,8 @@ StopSignals::~StopSignals() {
   const std::lock_guard lock(catchers_mutex);
   for (const int signal : signals_) {
     Catcher& catcher = catcher_of(signal);
-    if (catcher.users > 0 && --catcher.users == 0) sigaction(signal, &catcher.earlier, nullptr);
+    if (catcher.users == 0) continue;
+    if (--catcher.users == 0) sigaction(signal, &catcher.earlier, nullptr);
   }
 }
 

@@ -109,7 +109,8 @@ TEST(TextFile, DecodesEveryUnicodeFormAndLeavesOtherBytesAlone) {
     EXPECT_EQ(decode_text(empty), "");
   }
   for (const char* same : {"a", "ab", "abc", "# caf\xE9\nb"}) EXPECT_EQ(decode_text(same), same);
-  for (const std::string& other : {"abc\0d"s, little + "\0\0"s + little, little.substr(0, 8)}) {
+  const std::string with_nul = little + "\0\0"s + little;
+  for (const std::string& other : {"abc\0d"s, with_nul, little.substr(0, 8)}) {
     EXPECT_EQ(decode_text(other), std::nullopt) << testing::PrintToString(other);
   }
 }
