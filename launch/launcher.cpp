@@ -107,19 +107,9 @@ Invocation srun(const Launcher& launcher, const Placement& placement) {
   return invocation;
 }
 
-}  // namespace
-
-Invocation Launcher::job(const Placement& placement, const Variables& exported) const {
-  Invocation invocation =
-      kind == Kind::kSrun ? srun(*this, placement) : mpirun(*this, placement, exported);
-  invocation.environment.insert(exported.begin(), exported.end());
-  append(invocation.words, options);
-  append(invocation.words, shielded(command));
-  return invocation;
-}
-
-Invocation Launcher::probe(const std::string& host) const {
-  Invocation invocation = plain_mpirun(*this, 1);
+Invocation mpirun_on(const Launcher& launcher, const std::string& host) {
+  const Words& options = launcher.options;
+  Invocation invocation = plain_mpirun(launcher, 1);
   append(invocation.words, {"--bind-to", "none", "--host", host + ":1"});
   // Only the options that say how to reach a host; those that place ranks would not fit one.
   for (std::size_t i = 0; i < options.size(); ++i) {
@@ -134,6 +124,38 @@ Invocation Launcher::probe(const std::string& host) const {
       invocation.words.push_back(options[k]);
     }
   }
+  return invocation;
+}
+
+Invocation srun_on(const std::string& host) {
+  return {{"srun", "--mpi=none", "--export=ALL", "--overlap", "--whole", "--cpu-bind=none",
+           "--nodes=1", "--ntasks=1", "--nodelist=" + host}};
+}
+
+}  // namespace
+
+Invocation Launcher::job(const Placement& placement, const Variables& exported) const {
+  Invocation invocation =
+      kind == Kind::kSrun ? srun(*this, placement) : mpirun(*this, placement, exported);
+  invocation.environment.insert(exported.begin(), exported.end());
+  append(invocation.words, options);
+  append(invocation.words, shielded(command));
+  return invocation;
+}
+
+Invocation Launcher::on_host(const std::string& host, const Words& words,
+                             const Variables& exported) const {
+  Invocation invocation = kind == Kind::kSrun ? srun_on(host) : mpirun_on(*this, host);
+  for (const auto& [name, value] : exported) {
+    if (kind == Kind::kMpirun) append(invocation.words, {"-x", name});
+    invocation.environment[name] = value;
+  }
+  append(invocation.words, shielded(words));
+  return invocation;
+}
+
+Invocation Launcher::probe(const std::string& host) const {
+  Invocation invocation = mpirun_on(*this, host);
   invocation.words.emplace_back("true");
   return invocation;
 }

@@ -25,6 +25,11 @@ struct Launcher {
   // `exported` reaches every rank.
   [[nodiscard]] Invocation job(const Placement& placement, const Variables& exported) const;
 
+  // One process of `words` on `host`, beside whatever else of the job runs there. It sees all of
+  // the job's processors and GPUs on that host.
+  [[nodiscard]] Invocation on_host(const std::string& host, const std::vector<std::string>& words,
+                                   const Variables& exported) const;
+
   // Succeeds if mpirun can start a process on `host`.
   [[nodiscard]] Invocation probe(const std::string& host) const;
 

@@ -29,6 +29,11 @@ struct CheckpointOptions {
   // Tensors that have not changed are not written again, but taken from the checkpoint this many
   // back. So this many checkpoints in a row have no bytes in common. 0 always writes everything.
   int copies = 2;
+
+  // Under `stepwell launch`: how often to snapshot into memory that outlives the ranks, from which
+  // a restart then goes on. Both 0: never.
+  std::int64_t in_memory_steps = 0;
+  Duration in_memory_time{0};
 };
 
 struct Timeouts {
@@ -65,6 +70,10 @@ struct GradientOptions {
   Device device{};
   DType dtype = DType::kF32;  // of a lane's gradient: also kBF16 or kF16. The sum is always kF32
   GpuTransport transport = GpuTransport::kNccl;
+
+  // Every so many steps, another rank computes one lane again, and the bits are compared before the
+  // sum is returned. `next_lane` then hands out lanes that the sum leaves out. 0: never.
+  std::int64_t audit_steps = 0;
 };
 
 // One micro-batch for this rank to compute.
@@ -119,6 +128,11 @@ struct RunOptions {
   std::function<bool()> interrupted{};
 
   LogSink log{};
+
+  // For a job that trains by lanes under `stepwell launch`: go on without a lost rank, and take
+  // ranks back in. The group's rank and size then change, and a step's lanes can be handed out
+  // again.
+  bool elastic = false;
 };
 
 }  // namespace stepwell
