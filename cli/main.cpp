@@ -8,6 +8,7 @@
 #include "base/logger.h"
 #include "cli/commands.h"
 #include "cli/output.h"
+#include "launch/elastic/agent.h"
 
 namespace {
 
@@ -34,6 +35,9 @@ int main(int argc, char** argv) {
   fill_closed_descriptors();
   survive_failed_writes();
   try {
+    if (argc == 3 && argv[1] == stepwell::launch::kAgentCommand) {
+      return stepwell::launch::run_agent(argv[2]);
+    }
     return stepwell::cli::run_command_line(stepwell::cli::all_commands(), {argv + 1, argv + argc});
   } catch (const stepwell::cli::OutputClosed&) {
     return 128 + SIGPIPE;

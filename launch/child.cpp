@@ -116,11 +116,11 @@ void Child::signal_group(int number) const {
   if (!status_ && getpgid(pid_) != guard_) signal(number);
 }
 
-void Child::reap_orphans() const {
+void reap_orphans(const std::function<bool(pid_t)>& is_owned) {
   for (;;) {
     siginfo_t info{};
     waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT);
-    if (info.si_pid == 0 || info.si_pid == pid_ || info.si_pid == guard_) return;
+    if (info.si_pid == 0 || is_owned(info.si_pid)) return;
     waitpid(info.si_pid, nullptr, 0);
   }
 }

@@ -3,6 +3,7 @@
 #include <stepwell/text.h>
 #include <sys/types.h>
 
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -35,8 +36,8 @@ class Child {
   void signal(int number) const;
   void signal_group(int number) const;
 
-  // Collects processes that have ended and are ours only because we adopted them.
-  void reap_orphans() const;
+  // Whether this object will collect that process.
+  [[nodiscard]] bool owns(pid_t pid) const { return pid == pid_ || pid == guard_; }
 
  private:
   void end();
@@ -48,6 +49,9 @@ class Child {
   Pipe output_;
   Pipe errors_;
 };
+
+// Collects processes that have ended and are ours only because we adopted them.
+void reap_orphans(const std::function<bool(pid_t)>& is_owned);
 
 // Throws kInvalid unless `name` is a program that can be started.
 void require_program(const std::string& name);

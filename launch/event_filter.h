@@ -7,6 +7,9 @@
 
 namespace stepwell::launch {
 
+inline constexpr const char* kTokenVariable = "STEPWELL_LAUNCH_TOKEN";
+inline constexpr std::size_t kTokenDigits = 16;
+
 // Separates the ranks' lines `@stepwell TOKEN JSON` from one stream of a job's output.
 class EventFilter {
  public:

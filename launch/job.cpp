@@ -1,6 +1,6 @@
 #include "launch/job.h"
 
-#include <random>
+#include "base/env.h"
 
 namespace stepwell::launch {
 namespace {
@@ -18,13 +18,8 @@ constexpr Duration kKillPatience = 1s;
 // A command that has sent no event by now is taken to be one that never will.
 constexpr Duration kEventPatience = 5s;
 
-std::string random_token() {
-  std::random_device random;
-  return fmt::format("{:08x}{:08x}", random(), random());
-}
-
 Variables with_token(Variables variables, const std::string& token) {
-  variables["STEPWELL_LAUNCH_TOKEN"] = token;
+  variables[kTokenVariable] = token;
   return variables;
 }
 
@@ -42,7 +37,7 @@ Job::Job(const LaunchPlan& plan, const Placement& placement, Variables exported,
     : plan_(plan),
       stop_(stop),
       console_(console),
-      token_(random_token()),
+      token_(Env::system().random_hex(kTokenDigits)),
       launcher_(plan.launcher.job(placement, with_token(std::move(exported), token_)),
                 std::bind_front(&Job::relay, this),
                 // What is left of the job may hold the pipes open.
@@ -53,7 +48,7 @@ Job::Job(const LaunchPlan& plan, const Placement& placement, Variables exported,
 Ending Job::run() {
   while (launcher_.advance()) {
     stop_.wait(0s);
-    launcher_.child().reap_orphans();
+    reap_orphans([&](pid_t pid) { return launcher_.child().owns(pid); });
     if (killing_) continue;
     if (held_for(report_.may_be_caught(), catchable_since_) > kCaughtAfter)
       report_.forget_caught_failure();
@@ -95,7 +90,7 @@ void Job::pass_stop_on() {
 }
 
 bool Job::must_be_killed() {
-  if (stop_.urgent()) return true;
+  if (stop_.urgent() || report_.asks_for_elastic()) return true;
   if (held_for(stop_.requested() || report_.stopped(), stopping_since_) > plan_.stop_timeout) {
     console_.log().error("the job has not stopped within {} (--stop-timeout), so it is killed",
                          format_duration(plan_.stop_timeout));

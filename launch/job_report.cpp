@@ -60,6 +60,8 @@ void JobReport::read_event(std::string_view json) {
       outlives_stop_ = event.value("may_go_on", false);
       own_stop_ = std::exchange(stop_asked_, false);
       end_run();
+    } else if (kind == "elastic") {
+      asks_for_elastic_ = true;
     } else if (kind == "stop_asked") {
       stop_asked_ = true;
     } else if (kind == "failed") {
@@ -81,6 +83,11 @@ void JobReport::read_failure(Fault fault) {
     failure_ = std::move(fault);
   stopped_ = false;
   end_run();
+}
+
+void JobReport::note_failure(int status, std::string what) {
+  if (!failure_) read_failure({.what = std::move(what), .status = status});
+  uncaught_ = true;
 }
 
 // A run can also fail before it has started.

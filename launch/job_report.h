@@ -20,6 +20,12 @@ class JobReport {
   void read_event(std::string_view json);
   void read_line(std::string_view line);
 
+  // For an end that `launch` itself has seen. A rank's own account is preferred.
+  void note_failure(int status, std::string what);
+
+  // A rank has found that it is elastic, and waits to be started that way.
+  [[nodiscard]] bool asks_for_elastic() const { return asks_for_elastic_; }
+
   [[nodiscard]] bool any_rank_ready() const { return !hosts_.empty() || started(); }
   [[nodiscard]] bool all_ranks_ready() const;  // to catch stop signals
   [[nodiscard]] int runs_started() const { return runs_started_; }
@@ -81,6 +87,7 @@ class JobReport {
   bool exiting_ = false;   // a rank's main thread has ended, and its process hangs
   bool uncaught_ = false;  // it ended by an exception
   bool aborting_ = false;
+  bool asks_for_elastic_ = false;
   bool refused_ = false;          // the launcher could not use its command line
   std::optional<Fault> failure_;  // as a rank reported it
   std::optional<Fault> lost_;     // a rank killed or a host lost, as the launcher reported it

@@ -5,6 +5,7 @@
 
 #include "base/machine.h"
 #include "base/words.h"
+#include "launch/elastic/elastic_job.h"
 #include "launch/job.h"
 #include "launch/orphans.h"
 
@@ -22,6 +23,7 @@ class Launch {
       if (stop_.requested()) return stopped_idle();
       const Ending ending = placement ? start(*placement) : Ending{};
       if (stop_.urgent()) return 128 + SIGINT;
+      if (std::exchange(turned_elastic_, false)) continue;
       if (stop_.requested()) return ending.status;
 
       const RestartPolicy::Decision decision =
@@ -85,11 +87,19 @@ class Launch {
       console_.log().warn("leaving out {}; going on with {}", fmt::join(left_out_, ", "),
                           count_of(placement.ranks, "rank"));
     }
-    std::optional<Job> job(std::in_place, plan_, placement, exported(), stop_, console_);
-    Ending ending = job->run();
-    const JobReport report = job->report();
-    job.reset();
+    const auto see_through = [](auto&& job) {
+      Ending ending = job.run();
+      return std::pair(std::move(ending), job.report());
+    };
+    auto [ending, report] =
+        plan_.elastic
+            ? see_through(ElasticJob(plan_, placement, exported(), policy_, stop_, console_))
+            : see_through(Job(plan_, placement, exported(), stop_, console_));
     clear_leftovers();
+    if (report.asks_for_elastic() && !plan_.elastic) {
+      turn_elastic();
+      return ending;
+    }
 
     if (stop_.urgent()) {
       console_.log().warn("stopped at once; work since the last checkpoint is lost");
@@ -106,6 +116,13 @@ class Launch {
       if (ending.status > 128) ending.status = 1;
     }
     return ending;
+  }
+
+  void turn_elastic() {
+    console_.log().info("the job is elastic, so it starts again as one; --elastic spares this");
+    make_elastic(plan_);
+    policy_.change(plan_.restarts);
+    turned_elastic_ = true;
   }
 
   void clear_leftovers() {
@@ -142,12 +159,13 @@ class Launch {
     }
   }
 
-  const LaunchPlan plan_;
+  LaunchPlan plan_;
   StopRequest stop_;
   Orphans orphans_;
   Console console_;
   RestartPolicy policy_;
   std::vector<std::string> left_out_;
+  bool turned_elastic_ = false;
 };
 
 }  // namespace

@@ -42,14 +42,9 @@ void set_default(Invocation& invocation, const char* name, const std::string& va
   if (!environment_variable(name)) invocation.environment[name] = value;
 }
 
-// Without a host list, mpirun takes its hosts from one of these schedulers if it runs inside one.
 bool stays_on_this_host(const Placement& placement) {
-  constexpr std::array kAllocations{"SLURM_JOB_ID", "PBS_NODEFILE", "LSB_JOBID", "PE_HOSTFILE"};
-  if (!placement.hosts.empty()) {
-    return placement.hosts.size() == 1 && placement.hosts[0].name == "localhost";
-  }
-  return std::ranges::all_of(kAllocations,
-                             [](const char* name) { return !environment_variable(name); });
+  if (placement.hosts.empty()) return !in_allocation();
+  return placement.hosts.size() == 1 && placement.hosts[0].name == "localhost";
 }
 
 Invocation plain_mpirun(const Launcher& launcher, int ranks) {
@@ -107,32 +102,59 @@ Invocation srun(const Launcher& launcher, const Placement& placement) {
   return invocation;
 }
 
+// Whether an option says how to reach a host or what a process gets there, and not how to place
+// several.
+bool fits_one_process(Launcher::Kind kind, std::string_view word) {
+  const std::string_view name = option_name(word);
+  const auto among = [&](std::initializer_list<std::string_view> names) {
+    return std::ranges::find(names, name) != names.end();
+  };
+  if (kind == Launcher::Kind::kMpirun) {
+    return is_setting(word) || among({"prefix", "launch-agent", "tune", "allow-run-as-root", "x",
+                                      "wdir", "wd", "path"});
+  }
+  if (!word.starts_with("--")) return name.find_first_of("clmnNrwxK") != 0;
+  return !name.ends_with("-per-task") && !name.starts_with("ntasks") && !name.ends_with("-bind") &&
+         !among({"distribution", "exact", "exclude", "exclusive", "hint", "label", "mpi",
+                 "nodelist", "nodes", "relative"});
+}
+
+// The user's options that do or do not fit one process, each with its values.
+Words options_that(bool fit, const Launcher& launcher) {
+  Words chosen;
+  bool choose = false;
+  int values = 0;  // of a setting, which may begin with a dash
+  for (const std::string& word : launcher.options) {
+    if (values-- <= 0 && word.starts_with('-')) {
+      choose = fits_one_process(launcher.kind, word) == fit;
+      values = is_setting(word) ? 2 : 0;
+    }
+    if (choose) chosen.push_back(word);
+  }
+  return chosen;
+}
+
 Invocation mpirun_on(const Launcher& launcher, const std::string& host) {
-  const Words& options = launcher.options;
   Invocation invocation = plain_mpirun(launcher, 1);
   append(invocation.words, {"--bind-to", "none", "--host", host + ":1"});
-  // Only the options that say how to reach a host; those that place ranks would not fit one.
-  for (std::size_t i = 0; i < options.size(); ++i) {
-    const std::string_view name = option_name(options[i]);
-    std::size_t words = 0;
-    if (is_setting(options[i])) words = 3;
-    if (name == "prefix" || name == "launch-agent" || name == "tune") {
-      words = options[i].find('=') == std::string::npos ? 2 : 1;
-    }
-    if (name == "allow-run-as-root") words = 1;
-    for (std::size_t k = i; k < std::min(i + words, options.size()); ++k) {
-      invocation.words.push_back(options[k]);
-    }
-  }
+  append(invocation.words, options_that(true, launcher));
   return invocation;
 }
 
-Invocation srun_on(const std::string& host) {
-  return {{"srun", "--mpi=none", "--export=ALL", "--overlap", "--whole", "--cpu-bind=none",
-           "--nodes=1", "--ntasks=1", "--nodelist=" + host}};
+Invocation srun_on(const Launcher& launcher, const std::string& host) {
+  Invocation invocation{{"srun", "--mpi=none", "--export=ALL", "--overlap", "--whole",
+                         "--cpu-bind=none", "--nodes=1", "--ntasks=1", "--nodelist=" + host}};
+  append(invocation.words, options_that(true, launcher));
+  return invocation;
 }
 
 }  // namespace
+
+bool in_allocation() {
+  constexpr std::array kAllocations{"SLURM_JOB_ID", "PBS_NODEFILE", "LSB_JOBID", "PE_HOSTFILE"};
+  return std::ranges::any_of(
+      kAllocations, [](const char* name) { return environment_variable(name).has_value(); });
+}
 
 Invocation Launcher::job(const Placement& placement, const Variables& exported) const {
   Invocation invocation =
@@ -145,7 +167,7 @@ Invocation Launcher::job(const Placement& placement, const Variables& exported) 
 
 Invocation Launcher::on_host(const std::string& host, const Words& words,
                              const Variables& exported) const {
-  Invocation invocation = kind == Kind::kSrun ? srun_on(host) : mpirun_on(*this, host);
+  Invocation invocation = kind == Kind::kSrun ? srun_on(*this, host) : mpirun_on(*this, host);
   for (const auto& [name, value] : exported) {
     if (kind == Kind::kMpirun) append(invocation.words, {"-x", name});
     invocation.environment[name] = value;
@@ -153,6 +175,8 @@ Invocation Launcher::on_host(const std::string& host, const Words& words,
   append(invocation.words, shielded(words));
   return invocation;
 }
+
+Words Launcher::options_unused_on_host() const { return options_that(false, *this); }
 
 Invocation Launcher::probe(const std::string& host) const {
   Invocation invocation = mpirun_on(*this, host);

@@ -11,6 +11,9 @@ namespace stepwell::launch {
 
 using Variables = std::map<std::string, std::string>;
 
+// Whether this process runs inside a scheduler's job, whose hosts mpirun takes if it is given none.
+[[nodiscard]] bool in_allocation();
+
 // Writes mpirun's or srun's command line. The user's options and environment win over ours.
 struct Launcher {
   enum class Kind { kMpirun, kSrun };
@@ -29,6 +32,9 @@ struct Launcher {
   // the job's processors and GPUs on that host.
   [[nodiscard]] Invocation on_host(const std::string& host, const std::vector<std::string>& words,
                                    const Variables& exported) const;
+
+  // The user's options that are about ranks, and so mean nothing for one process on a host.
+  [[nodiscard]] std::vector<std::string> options_unused_on_host() const;
 
   // Succeeds if mpirun can start a process on `host`.
   [[nodiscard]] Invocation probe(const std::string& host) const;

@@ -9,6 +9,7 @@
 #include "base/logger.h"
 #include "base/machine.h"
 #include "base/words.h"
+#include "coordinator/regroup_messages.h"
 #include "launch/supervisor.h"
 
 namespace stepwell::launch {
@@ -132,7 +133,34 @@ LaunchPlan make_plan(LaunchRequest request) {
   if (plan.hosts_are_slurms) hosts = hosts_of_components(plan.launcher, request);
   const int ranks = request.ranks ? *request.ranks : default_ranks(hosts);
   plan.restarts = {.ranks = ranks, .min_ranks = ranks, .hosts = std::move(hosts)};
+  plan.min_ranks_given = request.may_shrink;
   return plan;
+}
+
+void make_elastic(LaunchPlan& plan) {
+  RestartPolicy::Options& restarts = plan.restarts;
+  plan.elastic = true;
+  if (!plan.min_ranks_given) restarts.min_ranks = 1;
+  if (restarts.ranks > kMaxElasticRanks) {
+    throw invalid("an elastic job has at most {} ranks; lower -n, or use in_memory instead",
+                  kMaxElasticRanks);
+  }
+  if (plan.launcher.spans_components) {
+    throw invalid("an elastic job runs in one component of a Slurm job; name one in --het-group");
+  }
+  if (restarts.hosts.empty() && environment_variable("SLURM_JOB_ID")) {
+    restarts.hosts = slurm_hosts(restarts.ranks, "");
+    plan.hosts_are_slurms = true;
+  } else if (restarts.hosts.empty()) {
+    if (in_allocation()) {
+      throw invalid("an elastic job must know its hosts; name the scheduler's file in --hostfile");
+    }
+    restarts.hosts = {{"localhost", restarts.ranks}};
+  }
+  if (const auto unused = plan.launcher.options_unused_on_host(); !unused.empty()) {
+    Logger().warn("`launch` starts the ranks of an elastic job itself, so it ignores {}",
+                  join(unused, " "));
+  }
 }
 
 std::string ask_slurm_for_end_time() {

@@ -23,6 +23,9 @@ struct LaunchPlan {
   Launcher launcher;
   RestartPolicy::Options restarts;
   bool hosts_are_slurms = false;
+  bool min_ranks_given = false;
+  bool elastic = false;
+  bool standby = false;
   int stop_signal = SIGUSR1;  // asks `launch` to stop, besides USR1, TERM and INT
   Duration stop_timeout = std::chrono::minutes(30);
   Duration host_timeout = std::chrono::seconds(30);
@@ -33,6 +36,9 @@ struct LaunchPlan {
 
 // Throws kInvalid.
 [[nodiscard]] LaunchPlan make_plan(LaunchRequest request);
+
+// Changes the plan to one agent on each host. Throws kInvalid if the hosts cannot be told.
+void make_elastic(LaunchPlan& plan);
 
 // Starts the job, and starts it again for as long as the plan allows. Returns the exit status.
 [[nodiscard]] int run(LaunchPlan plan);

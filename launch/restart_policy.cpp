@@ -20,7 +20,11 @@ std::string_view lasting_cause(int status) {
 
 }  // namespace
 
-RestartPolicy::RestartPolicy(Options options) : options_(std::move(options)) {
+RestartPolicy::RestartPolicy(Options options) { change(std::move(options)); }
+
+void RestartPolicy::change(Options options) {
+  options_ = std::move(options);
+  records_.clear();
   const int stated = total_slots(options_.hosts);
   const auto sharing = static_cast<int>(std::ranges::count(options_.hosts, 0, &Host::slots));
   if (!options_.hosts.empty() && sharing == 0 && stated < options_.ranks) {
@@ -74,6 +78,13 @@ Placement RestartPolicy::placement() const {
     if (!chosen[i]) placement.left_out.push_back(records_[i].host.name);
   }
   return placement;
+}
+
+std::vector<Host> RestartPolicy::hosts() const {
+  std::vector<Host> all;
+  all.reserve(records_.size());
+  for (const Record& record : records_) all.push_back(record.host);
+  return all;
 }
 
 void RestartPolicy::mark_unreachable(const std::string& host) {

@@ -54,6 +54,9 @@ class RestartPolicy {
   // Throws kInvalid if the hosts have too few slots.
   explicit RestartPolicy(Options options);
 
+  // Takes other hosts or limits, and keeps count of restarts and progress.
+  void change(Options options);
+
   [[nodiscard]] Placement placement() const;
   [[nodiscard]] int restarts() const { return restarts_; }
   [[nodiscard]] bool saw_checkpoint() const { return saw_checkpoint_; }
@@ -65,7 +68,11 @@ class RestartPolicy {
   // Gives every host that did not answer another try.
   void forget_unreachable();
 
+  // All hosts, with the most ranks that each takes.
+  [[nodiscard]] std::vector<Host> hosts() const;
+
   // `now` is from any monotonic clock.
+  void blame(const std::string& host, Duration now);
   [[nodiscard]] Decision decide(const Ending& ending, Duration now);
 
  private:
@@ -77,7 +84,6 @@ class RestartPolicy {
     std::optional<Duration> last_blame{};
   };
 
-  void blame(const std::string& host, Duration now);
   [[nodiscard]] bool note_progress(const Ending& ending);
   [[nodiscard]] std::vector<bool> choose_hosts() const;
 
