@@ -74,7 +74,8 @@ RunOptions to_run_options(const stepwell_run_options& given) {
                      .may_be_new_after_restart = given.may_be_new_after_restart != 0,
                      .from = text_or_empty(given.from),
                      .exit_when_stuck = given.no_exit_when_stuck == 0,
-                     .log = to_log_sink(given.log, given.context)};
+                     .log = to_log_sink(given.log, given.context),
+                     .elastic = given.elastic != 0};
   options.checkpoint.memory = given.memory;
   set_unless_zero(options.checkpoint.copies, given.copies);
   if (given.copies == -1) options.checkpoint.copies = 0;

@@ -130,10 +130,12 @@ void start(Run& run, Workload& work, const RunOptions& options) {
 }
 
 // Each checkpoint is then published with its scores, so keep.best needs no evaluator.
-void validate_before_saves(Run& run, Workload& work, const RunOptions& options) {
+void validate_before_saves(Run& run, const Group& group, Workload& work,
+                           const RunOptions& options) {
   auto samples =
       models::hold_out(work.data.size(), work.config.validation, work.config.seed).validation;
   run.before_save([&, samples = std::move(samples)] {
+    if (group.rank() != 0) return;
     run.long_work("validation (timeouts.save)", options.timeouts.save, [&] {
       work.trainer->refresh_model();
       const models::Score score = work.model.score(work.data, samples);
@@ -186,14 +188,20 @@ class CurveLog {
   Clock::time_point since_ = Clock::now();
 };
 
-Result run_steps(Run& run, Workload& work, std::int64_t steps, Progress& progress) {
+Result run_steps(Run& run, const Group& group, Workload& work, std::int64_t steps,
+                 Progress& progress) {
   const std::int64_t first = run.step();
   const Clock::time_point began = Clock::now();
   const models::StepTrainer::Ready ready = [&](std::size_t from) { run.gradient_ready(from); };
   std::int64_t samples = 0;
+  std::optional<std::int64_t> samples_unshown;  // from before this rank was rank 0
   CurveLog curves(steps);
   while (run.keep_going()) {
     const std::int64_t step = run.step();
+    if (group.rank() == 0 && !samples_unshown) {
+      samples_unshown = samples;
+      progress.start(step);
+    }
     while (const std::optional<Lane> lane = run.next_lane())
       work.trainer->compute(step, *lane, ready);
     const double batch_loss = work.trainer->reduce_and_update(run);
@@ -207,7 +215,8 @@ Result run_steps(Run& run, Workload& work, std::int64_t steps, Progress& progres
     curves.add(run, batch_loss, batch);
     run.end_step();
     samples += batch;
-    if (progress.due()) progress.show({run.step(), steps, samples, loss, run.published_step()});
+    if (!progress.due()) continue;
+    progress.show({run.step(), steps, samples - *samples_unshown, loss, run.published_step()});
   }
   const std::chrono::duration<double> spent = Clock::now() - began;
   return {run.finish(), run.step() - first,
@@ -237,7 +246,7 @@ int train(const Arguments& arguments) {
   Progress progress;
   const LogSink log = [&](LogLevel level, std::string_view text) { progress.log(level, text); };
   const Group group = Group::from_launcher();
-  const bool leader = group.rank() == 0;
+  const auto leader = [&] { return group.rank() == 0; };  // in an elastic job, it changes
 
   std::optional<StopSignals> signals;
   std::optional<Workload> work;
@@ -250,7 +259,7 @@ int train(const Arguments& arguments) {
     signals.emplace(stop_signals(config));
     work.emplace(std::move(config), group);
     // Training never reads the test split, but its faults should show now and not weeks later.
-    if (leader && !work->config.test_files.inputs.empty()) {
+    if (leader() && !work->config.test_files.inputs.empty()) {
       models::Dataset(work->config.test_files).check_fits(work->data.width(), work->data.classes());
     }
     options = options_for(*work, arguments);
@@ -263,21 +272,20 @@ int train(const Arguments& arguments) {
   Result result;
   try {
     start(run, *work, options);
-    if (leader) {
-      if (arguments.has("--validate")) validate_before_saves(run, *work, options);
+    if (arguments.has("--validate")) validate_before_saves(run, group, *work, options);
+    if (leader()) {
       for (const std::string& warning : work->config.warnings) log(LogLevel::kWarning, warning);
       log(LogLevel::kInfo, fmt::format("training {} parameters to step {}; an epoch is {} steps",
                                        work->model.parameters().size(), options.steps,
                                        work->batches.steps_per_epoch()));
-      progress.start(run.step());
     }
-    result = run_steps(run, *work, options.steps, progress);
+    result = run_steps(run, group, *work, options.steps, progress);
   } catch (const std::exception&) {
     progress.stop();
     throw run.fail(caught_error());
   }
   progress.stop();
-  if (leader) print_result(result_line(run, result, arguments.has("--json")));
+  if (leader()) print_result(result_line(run, result, arguments.has("--json")));
   return result.outcome == Outcome::kStopped ? kExitStopped : 0;
 }
 

@@ -44,7 +44,7 @@ void Master::begin_training(TrainingSetup setup, Instant now) {
   saves_ =
       std::make_unique<Saves>(Saves::Setup{options_.checkpoint, options_.timeouts,
                                            Election(std::move(setup.writers), setup.writer_turn)},
-                              members_, out_, now_);
+                              members_, out_, now_ - setup.since_save);
   stalls_.begin_training(now_);
   if (options_.lanes_to_balance > 0 && options_.ranks > 1) {
     balancer_.emplace(options_.lanes_to_balance, options_.ranks, now_);

@@ -25,6 +25,7 @@ struct MasterOptions {
 struct TrainingSetup {
   std::vector<int> writers;  // the ranks that reach the run's storage
   std::int64_t writer_turn = 0;
+  Duration since_save{0};  // after a regroup
 };
 
 // All of the master's decisions. Events and the time go in, and actions come out; it owns no

@@ -47,7 +47,7 @@ void Rank::begin_training(Start start, std::int64_t save_every) {
   save_every_ = save_every;
   writer_ = start_.first_writer;
   published_step_ = start_.resumed_step;
-  progress.step = published_step_.value_or(0);
+  progress.step = start_.step.value_or(published_step_.value_or(0));
 }
 
 std::optional<Rank::Arrival> Rank::arrive(std::int64_t step, Duration took) {

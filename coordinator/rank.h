@@ -16,6 +16,7 @@ class Rank {
     std::string owner;
     std::optional<std::int64_t> resumed_step{};
     int first_writer = 0;
+    std::optional<std::int64_t> step{};  // if the state is newer than `resumed_step`'s checkpoint
   };
 
   struct Arrival {

@@ -102,8 +102,4 @@ class Communicator {
   virtual void mark_broken() {}
 };
 
-// The ranks of Group::from_exchange, of which there are two or more. A collective.
-[[nodiscard]] std::shared_ptr<Communicator> open_exchange(int rank, int size,
-                                                          Group::Exchange exchange);
-
 }  // namespace stepwell

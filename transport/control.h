@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "base/descriptor.h"
+
 // The control plane: framed messages over TCP between ranks that have proved a shared secret.
 namespace stepwell {
 
@@ -63,6 +65,9 @@ class Connection {
   [[nodiscard]] virtual bool host_answers() const = 0;
 
   [[nodiscard]] virtual std::string peer_address() const = 0;
+
+  // In place of `start` and `send`: the socket, which does not block, for bytes without frames.
+  [[nodiscard]] virtual Descriptor take_socket() = 0;
 };
 
 // How to reach a listener. It holds the secret, so it must never be logged or stored.
@@ -98,9 +103,10 @@ class Listener {
 
 // Tries the addresses side by side and keeps one where the listener proves the secret too; the
 // listener hears of that one only. Blocks, so it is not for the loop's thread. Throws kTimeout with
-// what each address answered.
+// what each address answered. `poll` may throw to give up sooner.
 [[nodiscard]] std::shared_ptr<Connection> connect(EventLoop& loop, const Invitation& invitation,
-                                                  const std::string& greeting, Duration timeout);
+                                                  const std::string& greeting, Duration timeout,
+                                                  const std::function<void()>& poll = {});
 
 struct Endpoint {
   std::string address;

@@ -4,7 +4,8 @@
 #include "base/machine.h"
 #include "base/text.h"
 #include "device/gpu.h"
-#include "transport/communicator.h"
+#include "transport/elastic_group.h"
+#include "transport/links.h"
 #include "transport/mpi/world.h"
 #include "transport/sum/sums.h"
 
@@ -110,6 +111,7 @@ Group Group::from_launcher(Duration timeout) {
   if (timeout <= Duration::zero()) {
     throw invalid("the time allowed for ranks to start must be above zero");
   }
+  if (auto member = ElasticGroup::of_this_process()) return Group(std::move(member));
   const std::optional<Launcher> launcher = find_launcher(environment_variable);
   if (!launcher) return alone();
   // Only the first call waits for the other ranks. Like MPI itself, the group lasts until exit.
@@ -129,7 +131,8 @@ Group Group::from_broadcast(int rank, int size, bool one_host, Broadcast broadca
 Group Group::from_exchange(int rank, int size, Exchange exchange) {
   check_rank(rank, size);
   if (!exchange) throw invalid("a group needs a function that exchanges bytes");
-  return size == 1 ? alone() : Group(open_exchange(rank, size, std::move(exchange)));
+  if (size == 1) return alone();
+  return Group(open_links(exchange_links(rank, size, std::move(exchange)), {}));
 }
 
 std::string Group::broadcast(std::string message, Duration timeout) const {

@@ -10,32 +10,35 @@ namespace stepwell {
 using Activity = Progress::Activity;
 
 Generation::Generation(Group group, LastingState& lasting)
-    : group_(std::move(group)),
-      lasting_(lasting),
-      link_(group_.communicator(), lasting.options, lasting.signals) {}
+    : group_(std::move(group)), lasting_(lasting), link_(group_.communicator(), lasting) {}
 
-void Generation::start() {
+void Generation::start(const Succession& succession, const std::function<void()>& hand_over) {
   const RunOptions& options = lasting_.options;
   TrackedState& tensors = lasting_.tensors;
   Communicator& ranks = group_.communicator();
   link_.inspector().follow_this_thread();
-  roster_ = compare_ranks(link_, ranks.versions(), tensors);
+  // In mid-run, what is tracked is up to date only at a save, so that is when saves are planned.
+  const bool in_mid_run = succession.step.has_value();
+  const TrackedState nothing;
+  roster_ = compare_ranks(link_, ranks.versions(), in_mid_run ? nothing : tensors);
   if (options.gradients.count > 0) lanes_.emplace(link_, ranks, tensors.stream());
   tensors.keep_only(lanes_ ? lanes_->own_slices() : std::nullopt);
-  layout_.emplace(link_, tensors, roster_);
-  saver_.emplace(link_, tensors, *layout_);
+  in_mid_run ? hand_over() : plan_saves();
 
   std::vector<std::string> side_files;
   side_files.reserve(lasting_.extras.side_files.size());
   for (const auto& [name, content] : lasting_.extras.side_files) side_files.push_back(name);
-  OpenedRun opened =
-      open_run(link_, open_store(options.location, link_.env()), roster_, tensors,
-               layout_->has_subsets(), std::move(side_files), lasting_.before_restore);
+  OpenedRun opened = open_run(link_, open_store(options.location, link_.env()), roster_, tensors,
+                              layout_ && layout_->has_subsets(), std::move(side_files),
+                              lasting_.before_restore, succession);
   opened.metadata.merge(lasting_.extras.metadata);
   lasting_.extras.metadata = std::move(opened.metadata);
-  lasting_.step = opened.start.resumed_step.value_or(0);
+  lasting_.step = opened.start.step.value_or(opened.start.resumed_step.value_or(0));
   recorder_ = opened.destination.recorder;
-  saver_->connect(std::move(opened.destination));
+  destination_ = std::move(opened.destination);
+  if (saver_) saver_->connect(std::move(destination_));
+  if (!in_mid_run) lasting_.save_began = link_.env().clock->now();
+  opened.setup.since_save = link_.env().clock->now() - lasting_.save_began;
   link_.mailbox().with(
       [&](Rank& rank) { rank.begin_training(opened.start, options.checkpoint.every_steps); });
 
@@ -48,6 +51,11 @@ void Generation::start() {
     ++rank.progress.changes;
   });
   step_began_ = link_.env().clock->now();
+}
+
+void Generation::plan_saves() {
+  layout_.emplace(link_, lasting_.tensors, roster_);
+  saver_.emplace(link_, lasting_.tensors, *layout_);
 }
 
 void Generation::arrive(std::int64_t step, bool save) {
@@ -95,21 +103,31 @@ void Generation::pause_for_save(Work work) {
 }
 
 void Generation::save() {
+  bool prepared = false;
+  const auto prepare = [&] {
+    lasting_.save_began = link_.env().clock->now();
+    if (!std::exchange(prepared, true) && lasting_.before_save) lasting_.before_save();
+    return link_.rank() == 0 ? lasting_.extras : CheckpointExtras{};
+  };
   pause_for_save([&] {
-    saver_->save(lasting_.step, [&] {
-      if (lasting_.before_save) lasting_.before_save();
-      return link_.rank() == 0 ? lasting_.extras : CheckpointExtras{};
-    });
+    if (!saver_) {
+      const Doing planning(link_.mailbox(), Activity::kDeclared, "its snapshot (timeouts.save)",
+                           lasting_.options.timeouts.save);
+      prepare();
+      plan_saves();
+      saver_->connect(std::move(destination_));
+    }
+    saver_->save(lasting_.step, prepare);
   });
 }
 
 std::optional<Problem> Generation::wait_for_save() {
-  pause_for_save([&] { saver_->settle(); });
+  if (saver_) pause_for_save([&] { saver_->settle(); });
   return link_.mailbox().with(&Rank::save_problem);
 }
 
 void Generation::guard() {
-  pause_for_save([&] { saver_->guard(); });
+  if (saver_) pause_for_save([&] { saver_->guard(); });
 }
 
 void Generation::save_for_the_last_time() {
@@ -143,7 +161,7 @@ Outcome Generation::finish(bool with_save) {
   } else if (const std::optional<Problem> problem = wait_for_save()) {
     throw JobError({problem->code, problem->message});
   }
-  const bool stopped = mailbox.with(&Rank::stopping) && !lasting_.complete();
+  const bool stopped = lasting_.stopping() && !lasting_.complete();
   const Outcome outcome = stopped ? Outcome::kStopped : Outcome::kCompleted;
   // The others only wait for rank 0, whose limit is the one that counts.
   const Doing closing(mailbox, link_.rank() == 0 ? Activity::kDeclared : Activity::kWaiting,
@@ -160,6 +178,15 @@ Outcome Generation::finish(bool with_save) {
                          lasting_.options.from.empty() ? "" : " without --from");
   }
   return outcome;
+}
+
+void Generation::disband() {
+  link_.mailbox().with(&Rank::leave_loop);
+  meet_at_the_end();
+  (void)wait_for_save();
+  const Doing waiting(link_.mailbox(), Activity::kWaiting, "a regroup");
+  if (link_.rank() == 0) link_.master().disband();
+  link_.mailbox().await(&Rank::ended);
 }
 
 Error Generation::fail(const Error& error, bool blame_this_rank) {

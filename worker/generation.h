@@ -2,24 +2,25 @@
 
 #include "worker/lane_loop.h"
 #include "worker/saving/saver.h"
-#include "worker/startup/load_state.h"
+#include "worker/startup/open_run.h"
 
 namespace stepwell {
 
 // The part of a Run that lasts as long as the process, whichever ranks it trains with.
-struct LastingState {
-  explicit LastingState(RunOptions run_options)
-      : options(std::move(run_options)), signals(all_stop_signals(options)) {}
+struct LastingState : RankContext {
+  using RankContext::RankContext;
 
   [[nodiscard]] bool complete() const { return options.steps > 0 && step >= options.steps; }
 
-  const RunOptions options;
-  const StopSignals signals;
+  [[nodiscard]] bool stopping() { return stop_agreed || mailbox.with(&Rank::stopping); }
+
   TrackedState tensors;
   CheckpointExtras extras;
   std::function<void()> before_save;
   BeforeRestore before_restore;
   std::int64_t step = 0;
+  bool stop_agreed = false;  // by an earlier generation
+  Instant save_began = std::chrono::steady_clock::now();
 };
 
 // One set of ranks, with its links, claim, save plan and sums. Once it is destroyed, another can be
@@ -29,7 +30,11 @@ class Generation {
   // Connects the ranks. `lasting` must outlive this object.
   Generation(Group group, LastingState& lasting);
 
-  void start();
+  // With a step in `succession`, `hand_over` gives the state to the ranks that lack it.
+  void start(const Succession& succession = {}, const std::function<void()>& hand_over = {});
+
+  [[nodiscard]] std::optional<Lane> next_lane() { return lanes_->next_lane(); }
+  void ready(std::size_t from) { lanes_->ready(from); }
 
   // Moves to `step`, and does what the ranks have agreed for it. `save` asks for a save regardless.
   void arrive(std::int64_t step, bool save);
@@ -38,6 +43,7 @@ class Generation {
   std::optional<Problem> wait_for_save();
   void guard();
   Outcome finish(bool with_save);
+  void disband();  // between steps, for another generation to follow
   Error fail(const Error& error, bool blame_this_rank);
 
   [[nodiscard]] RankLink& link() { return link_; }
@@ -49,6 +55,7 @@ class Generation {
  private:
   template <typename Work>
   void pause_for_save(Work work);
+  void plan_saves();
   void watch_this_thread();
   void save_for_the_last_time();
   void meet_at_the_end();
@@ -60,6 +67,7 @@ class Generation {
   std::optional<LaneLoop> lanes_;
   std::optional<Layout> layout_;
   std::optional<Saver> saver_;
+  SaveDestination destination_;  // until there is a saver
   std::shared_ptr<Recorder> recorder_;
   Instant step_began_;
   Instant batch_began_;

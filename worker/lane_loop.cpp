@@ -27,9 +27,9 @@ LaneLoop::LaneLoop(RankLink& link, Communicator& group, const GpuStream& stream)
     communicator_ = group.duplicate(poll_);
     sum_ = make_sum(stream);
   });
-  // State in slices has to be written by all ranks.
+  // State in slices has to be written by all ranks, and is not whole once one of them is lost.
   const int shards = link.options().checkpoint.shards;
-  if (shards == 0 || shards >= link.size()) sliced_ = sum_->sliced();
+  if ((shards == 0 || shards >= link.size()) && !link.options().elastic) sliced_ = sum_->sliced();
   if (link.rank() != 0) return;
   if (const auto idle = describe_idle_ranks(options.lanes, link.size())) {
     link.env().log.warn("{}", *idle);
@@ -80,10 +80,14 @@ std::optional<std::vector<Slice>> LaneLoop::own_slices() const {
   return sliced_ != nullptr ? std::optional(sliced_->own_slices()) : std::nullopt;
 }
 
+void LaneLoop::sum_early() {
+  early_sum_ = meet("the gradient sum", [&] { return sum_->finish(poll_); });
+}
+
 std::span<const float> LaneLoop::reduce() {
-  const auto sum = meet("the gradient sum", [&] { return sum_->finish(poll_); });
+  if (!early_sum_) sum_early();
   end_step();
-  return sum;
+  return *std::exchange(early_sum_, std::nullopt);
 }
 
 std::span<const float> LaneLoop::reduce_and_update(std::span<float> weights,

@@ -25,6 +25,12 @@ class LaneLoop {
   // The slices that this rank updates. Nothing if every rank updates everything.
   [[nodiscard]] std::optional<std::vector<Slice>> own_slices() const;
 
+  // Once `lanes_done`. Sums now, and `reduce` then only returns the result.
+  void sum_early();
+
+  // Its result stays valid for as long as the sum lives. Nothing else may be called afterwards.
+  [[nodiscard]] std::unique_ptr<GradientSum> release_sum() { return std::move(sum_); }
+
   // Once `lanes_done`.
   [[nodiscard]] std::span<const float> reduce();
   std::span<const float> reduce_and_update(std::span<float> weights, const Run::Update& update);
@@ -44,6 +50,7 @@ class LaneLoop {
   std::shared_ptr<Communicator> communicator_;
   std::unique_ptr<GradientSum> sum_;
   SlicedSum* sliced_ = nullptr;
+  std::optional<std::span<const float>> early_sum_;
   LaneSplit split_;
   Phase phase_ = Phase::kBetweenSteps;
   Instant phase_began_;

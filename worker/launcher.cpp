@@ -57,6 +57,8 @@ void LaunchEvents::published(std::int64_t step) const {
 
 void LaunchEvents::stop_asked() const { write(dump_json({{"event", "stop_asked"}})); }
 
+void LaunchEvents::elastic() const { write(dump_json({{"event", "elastic"}})); }
+
 void LaunchEvents::failed(const Problem& problem, const std::vector<std::string>& hosts) const {
   write(dump_json({{"event", "failed"},
                    // No other run can start on a group that has lost a rank.
@@ -83,11 +85,11 @@ std::vector<int> all_stop_signals(const RunOptions& options) {
   return signals;
 }
 
-std::optional<Duration> time_limit(const RunOptions& options, const Env& env) {
+std::optional<Duration> time_limit(const RunOptions& options, const Env& env, Duration job_age) {
   constexpr Duration kSlurmMargin = std::chrono::seconds(60);
   constexpr std::int64_t kYear = 365 * 86400;  // what Slurm reports for a job with no limit
   std::optional<Duration> limit;
-  if (options.max_time > Duration::zero()) limit = options.max_time;
+  if (options.max_time > Duration::zero()) limit = options.max_time - job_age;
 
   const std::int64_t end = number_in("SLURM_JOB_END_TIME");
   const std::int64_t seconds_left = end - (env.clock->unix_ms() / 1000);

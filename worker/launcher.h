@@ -17,10 +17,13 @@ class LaunchEvents {
  public:
   explicit LaunchEvents(const RunOptions& options);
 
+  [[nodiscard]] bool under_launch() const { return token_.has_value(); }
+
   void rank_ready(int rank) const;
   void started(std::int64_t step) const;
   void published(std::int64_t step) const;
   void stop_asked() const;
+  void elastic() const;
   void failed(const Problem& problem, const std::vector<std::string>& hosts) const;
   void finished(Outcome outcome) const;
 
@@ -35,7 +38,8 @@ class LaunchEvents {
 [[nodiscard]] std::vector<int> all_stop_signals(const RunOptions& options);
 
 // From now until the job should have stopped, by its own limit or Slurm's.
-[[nodiscard]] std::optional<Duration> time_limit(const RunOptions& options, const Env& env);
+[[nodiscard]] std::optional<Duration> time_limit(const RunOptions& options, const Env& env,
+                                                 Duration job_age = {});
 
 // What one rank can tell of earlier starts of its command. The job goes by the most that any knows.
 enum class Restart { kNone, kRestarted, kRestartedAfterRun };

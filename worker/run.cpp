@@ -4,6 +4,7 @@
 #include "worker/check_options.h"
 #include "worker/generation.h"
 #include "worker/launcher.h"
+#include "worker/regroup/regrouper.h"
 
 namespace stepwell {
 namespace {
@@ -29,7 +30,13 @@ class Run::Impl {
   enum class Phase { kNew, kTraining, kOver };
 
   Impl(const Group& ranks, RunOptions run_options)
-      : lasting(checked(std::move(run_options))), generation(std::in_place, ranks, lasting) {}
+      : group(ranks), lasting(with_elastic_settled(checked(std::move(run_options)), ranks)) {
+    if (lasting.options.elastic) {
+      regrouper.emplace(dynamic_cast<ElasticGroup&>(group.communicator()), lasting, generation);
+    } else {
+      generation.emplace(group, lasting);
+    }
+  }
 
   ~Impl() {
     if (phase == Phase::kOver) return;
@@ -39,10 +46,11 @@ class Run::Impl {
                true);
   }
 
-  [[nodiscard]] Mailbox& mailbox() { return generation->link().mailbox(); }
+  [[nodiscard]] Mailbox& mailbox() { return lasting.mailbox; }
 
   void require_training() {
-    if (mailbox().failed()) throw fail(mailbox().failure(), false);
+    if (regrouper && regrouper->failure()) throw Error(*regrouper->failure());
+    if (!regrouper && mailbox().failed()) throw fail(mailbox().failure(), false);
     require(phase != Phase::kNew, "call start() first");
     require(phase != Phase::kOver, "the run is finished");
   }
@@ -53,7 +61,7 @@ class Run::Impl {
   }
 
   [[nodiscard]] bool in_step() {
-    return generation->lanes() != nullptr && generation->lanes()->in_step();
+    return generation && generation->lanes() != nullptr && generation->lanes()->in_step();
   }
 
   LaneLoop& lanes_done() {
@@ -75,13 +83,26 @@ class Run::Impl {
     }
   }
 
-  Error fail(const Error& error, bool blame_this_rank) {
-    phase = Phase::kOver;
-    return generation->fail(error, blame_this_rank);
+  // `work` is given the Generation, or in an elastic job the Regrouper that stands in for it.
+  template <typename Work>
+  auto with_ranks(Work work) {
+    return or_fail_job([&] { return regrouper ? work(*regrouper) : work(*generation); });
   }
 
+  void guard() {
+    with_ranks([](auto& ranks) { ranks.guard(); });
+  }
+
+  Error fail(const Error& error, bool blame_this_rank) {
+    phase = Phase::kOver;
+    return regrouper ? regrouper->fail(error, blame_this_rank)
+                     : generation->fail(error, blame_this_rank);
+  }
+
+  Group group;
   LastingState lasting;
   std::optional<Generation> generation;
+  std::optional<Regrouper> regrouper;
   Phase phase = Phase::kNew;
   bool in_callback = false;
 };
@@ -103,19 +124,20 @@ void Run::track(std::string name, TensorView tensor, TrackOptions options) {
             "a sliced tensor reaches past the gradient's end; check sliced_from");
   }
   impl_->lasting.tensors.add(std::move(name), std::move(tensor), std::move(options),
-                             impl_->generation->link().rank());
+                             impl_->group.rank());
 }
 
 void Run::set_stream(GpuStream stream) { impl_->lasting.tensors.set_stream(stream); }
 
 void Run::before_update() {
   if (impl_->phase != Impl::Phase::kTraining) return;
-  impl_->or_fail_job([&] { impl_->generation->guard(); });
+  impl_->guard();
 }
 
 void Run::set_metadata(const std::string& key, std::string value) {
   check_text("a metadata key", key, kMaxKeyBytes);
   check_text(fmt::format("the metadata '{}'", key), value, kMaxMetadataBytes);
+  if (impl_->regrouper && metadata(key) != value) impl_->regrouper->news().metadata[key] = value;
   impl_->lasting.extras.metadata[key] = std::move(value);
 }
 
@@ -132,6 +154,7 @@ void Run::set_metric(const std::string& name, double value) {
 
 void Run::set_side_file(const std::string& name, std::string content) {
   check_side_file_name(name);
+  if (impl_->regrouper) impl_->regrouper->news().side_files[name] = content;
   impl_->lasting.extras.side_files[name] = std::move(content);
 }
 
@@ -142,7 +165,7 @@ void Run::log(Metrics values, std::optional<std::int64_t> step) {
     require(!name.empty(), "a curve needs a name");
     check_text("a curve's name", name, kMaxKeyBytes);
   }
-  if (Recorder* recorder = impl_->generation->recorder()) {
+  if (Recorder* recorder = impl_->generation ? impl_->generation->recorder() : nullptr) {
     recorder->log(step.value_or(impl_->lasting.step), std::move(values));
   }
 }
@@ -167,22 +190,20 @@ void Run::untrack_all() {
 
 std::int64_t Run::start() {
   require(impl_->phase == Impl::Phase::kNew, "start() is called once");
-  impl_->or_fail_job([&] { impl_->generation->start(); });
+  impl_->with_ranks([](auto& ranks) { ranks.start(); });
   impl_->phase = Impl::Phase::kTraining;
   return impl_->lasting.step;
 }
 
 std::int64_t Run::step() const { return impl_->lasting.step; }
 
-bool Run::keep_going() const {
-  return !impl_->mailbox().with(&Rank::stopping) && !impl_->lasting.complete();
-}
+bool Run::keep_going() const { return !impl_->lasting.stopping() && !impl_->lasting.complete(); }
 
 std::optional<Lane> Run::next_lane() {
   impl_->require_training();
-  require(impl_->generation->lanes() != nullptr,
+  require(impl_->lasting.options.gradients.count > 0,
           "set RunOptions::gradients.count to train by lanes");
-  return impl_->or_fail_job([&] { return impl_->generation->lanes()->next_lane(); });
+  return impl_->with_ranks([](auto& ranks) { return ranks.next_lane(); });
 }
 
 void Run::gradient_ready(std::size_t from) {
@@ -191,26 +212,22 @@ void Run::gradient_ready(std::size_t from) {
           "call gradient_ready() only while a lane is in hand");
   require(from <= impl_->lasting.options.gradients.count,
           "gradient_ready() is past the gradient's end");
-  impl_->or_fail_job([&] { impl_->generation->lanes()->ready(from); });
+  impl_->with_ranks([&](auto& ranks) { ranks.ready(from); });
 }
 
 std::span<const float> Run::reduce() {
   LaneLoop& lanes = impl_->lanes_done();
-  return impl_->or_fail_job([&] {
-    const std::span<const float> sum = lanes.reduce();
-    impl_->generation->guard();
-    return sum;
-  });
+  const std::span<const float> sum = impl_->or_fail_job([&] { return lanes.reduce(); });
+  impl_->guard();
+  return sum;
 }
 
 std::span<const float> Run::reduce_and_update(std::span<float> weights, const Update& update) {
   LaneLoop& lanes = impl_->lanes_done();
   require(weights.size() <= impl_->lasting.options.gradients.count,
           "reduce_and_update() was given more weights than the gradient has values");
-  return impl_->or_fail_job([&] {
-    impl_->generation->guard();
-    return lanes.reduce_and_update(weights, update);
-  });
+  impl_->guard();
+  return impl_->or_fail_job([&] { return lanes.reduce_and_update(weights, update); });
 }
 
 void Run::end_step() {
@@ -219,12 +236,12 @@ void Run::end_step() {
       !impl_->in_step(),
       "the step ends before its lanes are summed; go through all lanes, and in C or C++ then call "
       "reduce()");
-  impl_->or_fail_job([&] { impl_->generation->arrive(impl_->lasting.step + 1, false); });
+  impl_->with_ranks([&](auto& ranks) { ranks.arrive(impl_->lasting.step + 1, false); });
 }
 
 void Run::end_batch() {
   impl_->require_training();
-  impl_->generation->end_batch();
+  if (impl_->generation) impl_->generation->end_batch();
 }
 
 void Run::save(std::int64_t step) {
@@ -235,14 +252,15 @@ void Run::save(std::int64_t step) {
                      "start() returned, or roll back with `from`",
                      step, impl_->lasting.step);
   }
-  impl_->or_fail_job([&] {
-    step == impl_->lasting.step ? impl_->generation->save() : impl_->generation->arrive(step, true);
-  });
+  require(!impl_->regrouper || step == impl_->lasting.step || !impl_->in_step(),
+          "save() ends the step before its lanes are summed");
+  impl_->with_ranks(
+      [&](auto& ranks) { step == impl_->lasting.step ? ranks.save() : ranks.arrive(step, true); });
 }
 
 void Run::wait() {
   impl_->require_training();
-  const auto problem = impl_->or_fail_job([&] { return impl_->generation->wait_for_save(); });
+  const auto problem = impl_->with_ranks([](auto& ranks) { return ranks.wait_for_save(); });
   if (problem) throw Error(problem->code, problem->message);
 }
 
@@ -265,20 +283,26 @@ void Run::set_in_loop(bool inside) {
 }
 
 void Run::request_stop() {
-  LaunchEvents(impl_->generation->link().options()).stop_asked();
-  impl_->generation->link().send()(to_master::StopRequest{"asked for a stop"});
+  LaunchEvents(impl_->lasting.options).stop_asked();
+  if (impl_->regrouper) {
+    impl_->lasting.stop_asked = true;
+  } else {
+    impl_->generation->link().send()(to_master::StopRequest{"asked for a stop"});
+  }
 }
 
 Outcome Run::finish(bool save) {
   impl_->require_training();
   require(!save || !impl_->in_step(), "finish() was called in the middle of a step");
-  const Outcome outcome = impl_->or_fail_job([&] { return impl_->generation->finish(save); });
+  const Outcome outcome = impl_->with_ranks([&](auto& ranks) { return ranks.finish(save); });
   impl_->phase = Impl::Phase::kOver;
   return outcome;
 }
 
 Error Run::fail(const Error& error) {
-  if (impl_->phase == Impl::Phase::kOver && !impl_->mailbox().failed()) return error;
+  const bool failed =
+      impl_->regrouper ? impl_->regrouper->failure().has_value() : impl_->mailbox().failed();
+  if (impl_->phase == Impl::Phase::kOver && !failed) return error;
   return impl_->fail(error, true);
 }
 

@@ -101,6 +101,14 @@ void TrackedState::clear() {
   ++changes_;
 }
 
+void TrackedState::renumber(int rank) {
+  for (auto& [key, tensor] : tensors_) {
+    if (tensor.spec.per_rank) tensor.spec.per_rank->rank = rank;
+    if (tensor.start) tensor.saved_here = rank == 0;
+  }
+  ++changes_;
+}
+
 std::uint64_t TrackedState::bytes() const {
   std::uint64_t total = 0;
   for (const auto& [key, tensor] : tensors_) total += tensor.bytes.size();

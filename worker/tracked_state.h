@@ -42,6 +42,9 @@ class TrackedState {
 
   void clear();
 
+  // After a regroup. Parts, which are then whole tensors, are saved by rank 0.
+  void renumber(int rank);
+
   // From now on, this rank keeps up only these slices of the tensors that are `sliced_from`; with
   // nothing, all of them.
   void keep_only(std::optional<std::vector<Slice>> slices);

@@ -102,6 +102,7 @@ RunOptions run_options_of(const nb::dict& options) {
   take(options, "takeover", run.takeover);
   take(options, "may_be_new_after_restart", run.may_be_new_after_restart);
   take(options, "stop_signals", run.stop_signals);
+  take(options, "elastic", run.elastic);
   take(options, "max_time", run.max_time);
 
   int gpu = -1;

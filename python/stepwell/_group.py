@@ -9,6 +9,7 @@ import time
 from datetime import timedelta
 
 from . import _core, _gloo
+from ._errors import InvalidError
 
 START_TIMEOUT = timedelta(minutes=10)
 _EXIT_PATIENCE_SECONDS = 2
@@ -33,6 +34,15 @@ def _torch_ranks() -> int:
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
         return 0
     return int(distributed.get_world_size())
+
+
+def refuse_own_collectives() -> None:
+    if _torch_ranks() or "mpi4py.MPI" in sys.modules:
+        raise InvalidError(
+            "an elastic job cannot have collectives of its own, which would not outlive a lost "
+            f"rank, and this one uses {'torch.distributed' if _torch_ranks() else 'mpi4py'}. Leave "
+            "that out, or use `in_memory` in place of `elastic`"
+        )
 
 
 def world() -> _core.Group:

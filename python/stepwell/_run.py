@@ -72,6 +72,7 @@ class Run:
         max_failures: int = 5,
         retry_after: Time = 30,
         may_be_new_after_restart: bool = False,
+        elastic: bool = False,
     ) -> None:
         if not isinstance(keep, Keep | None) or not isinstance(timeouts, Timeouts | None):
             raise InvalidError("keep takes a stepwell.Keep, and timeouts a stepwell.Timeouts")
@@ -101,6 +102,7 @@ class Run:
             "max_failures": whole("max_failures", max_failures, 1),
             "retry_after": nanoseconds("retry_after", retry_after),
             "may_be_new_after_restart": bool(may_be_new_after_restart),
+            "elastic": bool(elastic),
             **(keep or Keep())._options(),
             **(timeouts or Timeouts())._options(),
         }
@@ -247,6 +249,8 @@ class Run:
         batches = [value for value in values if isinstance(value, Batches)]
         if any(one not in batches for one in self._must_track):
             raise InvalidError("track the Batches of the lanes, as in run.track(data=batches)")
+        if self._options["elastic"]:
+            _group.refuse_own_collectives()
         by_epochs = self._every and self._every.epochs
         if by_epochs and len(batches) != 1:
             raise InvalidError(

@@ -29,8 +29,8 @@ TEST_F(RunTest, AMessageThatIsTooLongFailsTheJobAndNotTheProcess) {
       if (rank == 0) invitation.set_value(message);
       message = sent.get();
     });
-    const StopSignals signals({});
-    RankLink link(group.communicator(), options, signals);
+    RankContext context(options);
+    RankLink link(group.communicator(), context);
     const auto too_long = [](const auto& /*parts*/) {
       std::vector<std::string> answers(2);
       answers[1].resize(kMaxFrameSize);

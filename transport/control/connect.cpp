@@ -220,14 +220,16 @@ class Probe : public std::enable_shared_from_this<Probe> {
 }  // namespace
 
 std::shared_ptr<Connection> connect(EventLoop& loop, const Invitation& invitation,
-                                    const std::string& greeting, Duration timeout) {
+                                    const std::string& greeting, Duration timeout,
+                                    const std::function<void()>& poll) {
   EventLoop::Impl& impl = loop.impl();
   STEPWELL_CHECK(!impl.io.get_executor().running_in_this_thread());
   STEPWELL_CHECK(greeting.size() <= kMaxFrameSize);
   const auto dialer = std::make_shared<Dialer>(impl, invitation, greeting, timeout);
   std::future<std::shared_ptr<Connection>> result = dialer->result();
   asio::post(impl.io, [dialer] { dialer->start(); });
-  while (result.wait_for(milliseconds(50)) != std::future_status::ready) {
+  while (result.wait_for(milliseconds(10)) != std::future_status::ready) {
+    if (poll) poll();
     if (impl.stopped) throw Error(ErrorCode::kInterrupted, "stopped while connecting");
   }
   std::shared_ptr<Connection> connection = result.get();

@@ -106,6 +106,13 @@ class Stream final : public Connection, public std::enable_shared_from_this<Stre
 
   std::string peer_address() const override { return peer_; }
 
+  Descriptor take_socket() override {
+    const std::lock_guard lock(mutex_);
+    descriptor_ = -1;
+    writable_ = false;
+    return Descriptor(socket_.release());
+  }
+
  private:
   struct Outgoing {
     std::string header;

@@ -22,6 +22,16 @@ class Mailbox {
     return std::invoke(use, rank_);
   }
 
+  // For another generation, once the last one's control thread is gone.
+  void reset() {
+    const std::lock_guard lock(mutex_);
+    const std::uint64_t changes = rank_.progress.changes;
+    rank_ = {};
+    rank_.progress.changes = changes;
+    round_parts_.reset();
+    failed_ = failure_received_ = false;
+  }
+
   // Returns the rank's reply.
   [[nodiscard]] std::optional<ToMaster> deliver(ToRank message) {
     const std::lock_guard lock(mutex_);

@@ -10,13 +10,14 @@ constexpr std::size_t kMaxWitnesses = 4;
 // How long the ranks of a failed job are kept waiting for its `finish` entry.
 constexpr Duration kFinishGrace = std::chrono::seconds(3);
 
-MasterOptions master_options(const RunOptions& options, const Env& env, int ranks) {
+MasterOptions master_options(const RankContext& rank, const Env& env, int ranks) {
+  const RunOptions& options = rank.options;
   const GradientOptions& gradients = options.gradients;
   return {.ranks = ranks,
           .timeouts = options.timeouts,
           .checkpoint = options.checkpoint,
           .lanes_to_balance = gradients.count > 0 && gradients.rebalance ? gradients.lanes : 0,
-          .time_limit = time_limit(options, env)};
+          .time_limit = time_limit(options, env, env.clock->now() - rank.job_began)};
 }
 
 RunStatus::Inspection inspection_of(const Diagnosis& diagnosis, const Roster& roster) {
@@ -26,6 +27,13 @@ RunStatus::Inspection inspection_of(const Diagnosis& diagnosis, const Roster& ro
     found.stacks.push_back({static_cast<int>(ranks.size()), ranks, lines});
   }
   return found;
+}
+
+// For a failure that the job goes on from.
+std::string without_restart_advice(const std::string& message) {
+  const std::size_t advice = message.rfind("tart the job again");
+  return advice == std::string::npos ? message
+                                     : message.substr(0, message.find_last_of(".,;", advice));
 }
 
 }  // namespace
@@ -41,8 +49,8 @@ void MasterLink::post(Event event) {
 
 MasterLink::MasterLink(Context context, int ranks, bool one_host)
     : context_(std::move(context)),
-      times_(context_.options.timeouts.rank, ranks),
-      master_(master_options(context_.options, context_.env, ranks), now()),
+      times_(context_.rank.options.timeouts.rank, ranks),
+      master_(master_options(context_.rank, context_.env, ranks), now()),
       connections_(static_cast<std::size_t>(ranks)) {
   master_.joined(0, host_name(), now());
   if (ranks == 1) return;
@@ -128,6 +136,20 @@ void MasterLink::finish(Outcome outcome, std::int64_t step) {
   });
 }
 
+void MasterLink::disband() {
+  post([this] {
+    const auto release = [this, post = context_.post] {
+      post([this] {
+        (void)master_.complete();
+        perform_actions();
+      });
+    };
+    recorder_->close(RunHistory::Job::End::kStopped, master_.members().progress(0).step, "",
+                     release);
+    release_by_ = now() + kFinishGrace;
+  });
+}
+
 void MasterLink::tick() {
   for (std::size_t rank = 1; rank < connections_.size(); ++rank) {
     const auto& connection = connections_[rank];
@@ -208,9 +230,9 @@ void MasterLink::admit(const std::shared_ptr<Connection>& connection, const Gree
 
 void MasterLink::update_heartbeat() {
   if (!owner_) return;
-  const RunOptions& options = context_.options;
+  const RunOptions& options = context_.rank.options;
   Heartbeat status;
-  status.step = context_.mailbox.with([](const Rank& rank) { return rank.progress.step; });
+  status.step = context_.rank.mailbox.with([](const Rank& rank) { return rank.progress.step; });
   status.steps = options.steps;
   if (options.steps > status.step) status.next_save_step = options.steps;
   if (const std::int64_t every = options.checkpoint.every_steps; every > 0) {
@@ -289,7 +311,7 @@ void MasterLink::perform(action::Send& send) {
 void MasterLink::perform(action::Log& log) { context_.env.log.write(log.level, log.text); }
 
 void MasterLink::perform(action::RoundComplete& round) {
-  context_.mailbox.deliver_round(std::move(round.payloads));
+  context_.rank.mailbox.deliver_round(std::move(round.payloads));
 }
 
 void MasterLink::perform(action::Abandon& abandon) {
@@ -319,6 +341,9 @@ void MasterLink::perform(action::Inspected& inspected) {
 }
 
 void MasterLink::perform(action::Fail& fail) {
+  if (context_.rank.regroups_after(fail.problem.code)) {
+    return context_.env.log.write(LogLevel::kWarning, without_restart_advice(fail.problem.message));
+  }
   context_.env.log.write(LogLevel::kError, fail.problem.message);
   events_.failed(fail.problem, master_.members().roster().hosts_of(fail.problem.culprits));
 }
@@ -331,14 +356,19 @@ void MasterLink::perform(action::Close& close) {
   }
   release_by_ = now() + kFinishGrace;
   const std::int64_t step = master_.members().progress(0).step;
-  closing_writes_ = 2;
+  // The next generation succeeds this one's claim, so the run never looks ended.
+  const bool regroups = context_.rank.regroups_after(close.problem.code);
+  closing_writes_ = regroups ? 1 : 2;
   const auto written = [this, post = context_.post] {
     post([this] {
       if (--closing_writes_ == 0) release_ranks();
     });
   };
   record_blame(close.problem);
-  recorder_->close(RunHistory::Job::End::kFailed, step, close.problem.message, written);
+  recorder_->close(RunHistory::Job::End::kFailed, step,
+                   regroups ? without_restart_advice(close.problem.message) : close.problem.message,
+                   written);
+  if (regroups) return;
   owner_->finish({.step = step, .message = close.problem.message},
                  [written](const std::optional<Error>& /*already failing*/) { written(); });
 }

@@ -6,8 +6,8 @@
 #include "coordinator/master.h"
 #include "transport/control.h"
 #include "worker/control/greeting.h"
-#include "worker/control/mailbox.h"
 #include "worker/control/owner_duties.h"
+#include "worker/control/rank_context.h"
 #include "worker/curves/pace_meter.h"
 #include "worker/curves/recorder.h"
 #include "worker/curves/stack_requests.h"
@@ -19,16 +19,15 @@ namespace stepwell {
 using Poster = Revocable<std::function<void()>>;
 
 // Drives the Master on rank 0: feeds it the ranks' messages and the time, and carries out its
-// actions. The methods up to `finish` may be called from any thread; the rest of its work is done
+// actions. The methods up to `disband` may be called from any thread; the rest of its work is done
 // on the control thread.
 class MasterLink {
  public:
   struct Context {
-    const RunOptions& options;
+    RankContext& rank;
     const Env& env;
     EventLoop& loop;
     Poster post;
-    Mailbox& mailbox;
     std::function<void(ToRank)> deliver_locally;
   };
 
@@ -45,6 +44,9 @@ class MasterLink {
 
   // Logs the outcome and lets the ranks go, or fails the job if it cannot be logged.
   void finish(Outcome outcome, std::int64_t step);
+
+  // Lets the ranks go, to form another generation. Nothing is logged.
+  void disband();
 
   void tick();
 
@@ -77,7 +79,7 @@ class MasterLink {
   void perform(action::Inspected& inspected);
 
   Context context_;
-  LaunchEvents events_{context_.options};
+  LaunchEvents events_{context_.rank.options};
   PulseTimes times_;
   Master master_;
   mutable std::mutex connections_mutex_;  // held by the control thread only to add one

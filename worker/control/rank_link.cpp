@@ -43,20 +43,18 @@ LogSink never_throwing(LogSink sink) {
 
 }  // namespace
 
-RankLink::RankLink(Communicator& group, const RunOptions& options, const StopSignals& signals)
-    : options_(options),
+RankLink::RankLink(Communicator& group, RankContext& context)
+    : context_(context),
       rank_(group.rank()),
       size_(checked_size(group)),
       one_host_(group.one_host()),
-      times_(options.timeouts.rank, size_),
-      log_(never_throwing(options.log)),
+      times_(options_.timeouts.rank, size_),
+      log_(never_throwing(options_.log)),
       interrupted_(std::make_shared<std::atomic<bool>>(false)),
       env_(Env::system(log_,
-                       [over = interrupted_, asked = options.interrupted] {
+                       [over = interrupted_, asked = options_.interrupted] {
                          return over->load() || (asked && asked());
                        })),
-      signals_(signals),
-      mailbox_(options.interrupted),
       loop_([this] { send_(to_master::Failure{own_problem()}); }),
       post_([this](std::function<void()> task) { loop_.post(std::move(task)); }),
       send_([this](ToMaster message) {
@@ -73,10 +71,10 @@ RankLink::RankLink(Communicator& group, const RunOptions& options, const StopSig
       inspector_(env_, send_) {
   events_.rank_ready(rank_);
   mailbox_.with([&](Rank& rank) {
-    rank.progress = {.changes = 1,
+    rank.progress = {.changes = rank.progress.changes + 1,
                      .activity = Activity::kDeclared,
                      .what = "starting up (timeouts.start)",
-                     .limit = options.timeouts.start};
+                     .limit = options_.timeouts.start};
   });
   try {
     join(group);
@@ -97,7 +95,7 @@ void RankLink::join(Communicator& group) {
   std::string message;
   if (rank_ == 0) {
     master_ = std::make_unique<MasterLink>(
-        MasterLink::Context{options_, env_, loop_, post_, mailbox_,
+        MasterLink::Context{context_, env_, loop_, post_,
                             [this](ToRank to_rank) { receive(std::move(to_rank)); }},
         size_, group.one_host());
     start_ticking();
@@ -106,6 +104,7 @@ void RankLink::join(Communicator& group) {
   }
   const Instant deadline = env_.clock->now() + options_.timeouts.start;
   group.broadcast(message, [&] {
+    throw_if_abandoned();
     // Giving up leaves the group unusable, so it takes more than the failure of this one run.
     if (!lost_a_rank() && env_.clock->now() < deadline) return;
     mailbox_.throw_if_failed();
@@ -137,11 +136,19 @@ std::shared_ptr<Connection> RankLink::connect_to_master(Greeting greeting) {
   greeting.host = host_name();
   try {
     return connect(loop_, invitation_, wire::encode(greeting),
-                   std::max(options_.timeouts.rank, kLeastConnectTimeout));
+                   std::max(options_.timeouts.rank, kLeastConnectTimeout),
+                   [this] { throw_if_abandoned(); });
   } catch (const Error& error) {
-    throw make_error(error.code(), "rank {} ({}) cannot reach the master: {}", rank_, greeting.host,
+    const bool lost = options_.elastic && error.code() == ErrorCode::kTimeout;
+    throw make_error(lost ? ErrorCode::kRankFailed : error.code(),
+                     "rank {} ({}) cannot reach the master: {}", rank_, greeting.host,
                      error.what());
   }
+}
+
+void RankLink::throw_if_abandoned() const {
+  if (!context_.abandoned) return;
+  if (const auto why = context_.abandoned()) throw JobError({why->code, why->message});
 }
 
 void RankLink::listen_to_master() {
@@ -162,7 +169,7 @@ void RankLink::listen_to_master() {
       },
       [this](const std::string& reason) {
         // After one rank's death, mpirun ends all others, the master among them.
-        if (signals_.received() == SIGTERM) {
+        if (context_.signals.received() == SIGTERM && !options_.elastic) {
           lose_master({ErrorCode::kFailed,
                        fmt::format("the job was terminated at about step {}, before it could save; "
                                    "start it again to resume",
@@ -267,12 +274,21 @@ void RankLink::tick() {
     return;
   }
   report_progress();
-  if (const int signal = signals_.received();
-      signal != 0 && !std::exchange(stop_requested_, true)) {
-    send_(to_master::StopRequest{"got " + signal_name(signal)});
+  pass_stop_on();
+  if (const auto why = context_.abandoned ? context_.abandoned() : std::nullopt) {
+    master_ ? send_(to_master::Failure{*why}) : lose_master(*why, {});
   }
   if (master_) master_->tick();
   if (watch_) watch_->tick(*connection_, step(), env_.clock->now());
+}
+
+void RankLink::pass_stop_on() {
+  const int signal = context_.signals.received();
+  // To a member of an elastic job, TERM is notice to leave.
+  const bool signalled = signal != 0 && !(options_.elastic && signal == SIGTERM);
+  if ((signalled || context_.stop_asked) && !std::exchange(stop_requested_, true)) {
+    send_(to_master::StopRequest{signalled ? "got " + signal_name(signal) : "asked for a stop"});
+  }
 }
 
 void RankLink::receive(ToRank message) {
@@ -294,8 +310,10 @@ void RankLink::receive(ToRank message) {
 void RankLink::lose_master(const Problem& problem, const std::vector<std::string>& hosts) {
   if (mailbox_.with(&Rank::ended)) return;
   if (!mailbox_.with(&Rank::failure)) {
-    env_.log.write(LogLevel::kError, problem.message);
-    events_.failed(problem, hosts);
+    if (!context_.regroups_after(problem.code)) {
+      env_.log.write(LogLevel::kError, problem.message);
+      events_.failed(problem, hosts);
+    }
     // If the master wakes up, it must not take this rank's exit for the cause.
     send_(to_master::Failure{problem});
     receive(to_rank::Failing{problem});
@@ -317,6 +335,7 @@ void RankLink::await_late_ranks() {
 void RankLink::exit_if_stuck() {
   if (!options_.exit_when_stuck || !mailbox_.failed() || mailbox_.failure_received()) return;
   const ErrorCode code = mailbox_.with(&Rank::failure)->code;
+  if (context_.regroups_after(code)) return;  // `launch` has the deadline
   const bool rank_failed = lost_a_rank();
   // Alone, a thread waits for nobody: it is in a long step, and will come back.
   if (size_ == 1 && !rank_failed) return;

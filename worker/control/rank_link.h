@@ -25,8 +25,8 @@ class RankLink {
   using Answer = std::function<std::string(const std::vector<std::string>& parts)>;
   using Answers = std::function<std::vector<std::string>(const std::vector<std::string>& parts)>;
 
-  // `options` and `signals` must outlive this object.
-  RankLink(Communicator& group, const RunOptions& options, const StopSignals& signals);
+  // `context` must outlive this object.
+  RankLink(Communicator& group, RankContext& context);
   ~RankLink();
   RankLink(const RankLink&) = delete;
   RankLink& operator=(const RankLink&) = delete;
@@ -71,11 +71,13 @@ class RankLink {
  private:
   void join(Communicator& group);
   [[nodiscard]] std::shared_ptr<Connection> connect_to_master(Greeting greeting);
+  void throw_if_abandoned() const;
   void listen_to_master();
   [[nodiscard]] Problem own_problem() const;  // of the exception being handled
   void send_to_master(const ToMaster& message);
   void report_progress();
   void tick();
+  void pass_stop_on();
   void receive(ToRank message);
   void lose_master(const Problem& problem, const std::vector<std::string>& hosts);
   [[nodiscard]] bool lost_a_rank();
@@ -84,7 +86,8 @@ class RankLink {
   void shut_down();
   [[nodiscard]] std::int64_t step();
 
-  const RunOptions& options_;
+  RankContext& context_;
+  const RunOptions& options_ = context_.options;
   int rank_;
   int size_;
   bool one_host_;
@@ -92,9 +95,8 @@ class RankLink {
   Revocable<LogLevel, std::string_view> log_;
   std::shared_ptr<std::atomic<bool>> interrupted_;
   Env env_;
-  const StopSignals& signals_;
   LaunchEvents events_{options_};
-  Mailbox mailbox_;
+  Mailbox& mailbox_ = context_.mailbox;
   EventLoop loop_;
   Poster post_;
   Revocable<ToMaster> send_;

@@ -27,14 +27,16 @@ constexpr Duration kBlameWait = std::chrono::seconds(2);
 class Opening {
  public:
   Opening(RankLink& link, std::shared_ptr<Store> store, const Roster& roster,
-          const TrackedState& state, bool subsets, const BeforeRestore& before_restore)
+          const TrackedState& state, bool subsets, const BeforeRestore& before_restore,
+          const Succession& succession)
       : link_(link),
         options_(link.options()),
         env_(link.env()),
         roster_(roster),
         state_(state),
         subsets_(subsets),
-        before_restore_(before_restore) {
+        before_restore_(before_restore),
+        succession_(succession) {
     opened_.destination.store = std::move(store);
   }
 
@@ -53,7 +55,7 @@ class Opening {
     destination.store = own_access_.store;
     opened_.start.first_writer = typed_round(link_, "choosing the writers", true,
                                              [&](const auto& /*all*/) { return choose_writers(); });
-    restore();
+    succession_.step ? go_on_from(*succession_.step) : restore();
     return std::move(opened_);
   }
 
@@ -61,7 +63,9 @@ class Opening {
   Claimed claim(std::vector<std::string> side_files, Restart restart) {
     const std::shared_ptr<Store>& store = opened_.destination.store;
     const RunState& before = log_.emplace(store, env_).refresh();
-    starting_point_.emplace(options_, store, env_, before, repeats_last_job(before, restart));
+    if (!succession_.step) {
+      starting_point_.emplace(options_, store, env_, before, repeats_last_job(before, restart));
+    }
     ClaimRequest request{{.process = this_process(),
                           .ranks = link_.size(),
                           .owner_timeout = options_.timeouts.owner,
@@ -70,6 +74,8 @@ class Opening {
                           .side_files = std::move(side_files)},
                          options_.takeover,
                          options_.allow_change};
+    request.claim.owner = succession_.owner;
+    request.succeeds = succession_.succeeds;
     if (before.run_id.empty() && options_.may_be_new_after_restart) {
       request.claim.process.slurm_restarts = 0;
     } else if (before.run_id.empty() && restart == Restart::kRestartedAfterRun) {
@@ -91,7 +97,7 @@ class Opening {
     opened_.destination.recorder = std::make_shared<Recorder>(
         store, env_, std::move(past), log_->state(), options_.steps, options_.timeouts.rank);
     link_.master().own_run(store, claim, opened_.destination.recorder);
-    starting_point_->plan(log_->state());
+    if (starting_point_) starting_point_->plan(log_->state());
     return {log_->state().run_id, claim.owner, store->url("")};
   }
 
@@ -126,6 +132,16 @@ class Opening {
     }
     setup.writer_turn = log_->state().published_count;
     return Election(setup.writers, setup.writer_turn).favourite();
+  }
+
+  // No `resume` is logged, so the checkpoints so far stay in line.
+  void go_on_from(std::int64_t step) {
+    opened_.start.step = step;
+    opened_.start.resumed_step = typed_round(link_, "regrouping", true, [&](const auto& /*all*/) {
+      opened_.destination.recorder->begin_training(log_->state(), CheckpointId{.step = step});
+      const CheckpointRecord* latest = log_->state().latest();
+      return latest != nullptr ? std::optional(latest->published.id.step) : std::nullopt;
+    });
   }
 
   // Each round carries the ranks' damage reports on one candidate, and names the next, if any.
@@ -224,6 +240,7 @@ class Opening {
   const TrackedState& state_;
   const bool subsets_;
   const BeforeRestore& before_restore_;
+  const Succession& succession_;
   OpenedRun opened_;
   StoreView own_;
   StoreAccess own_access_;
@@ -237,8 +254,8 @@ class Opening {
 
 OpenedRun open_run(RankLink& link, std::shared_ptr<Store> store, const Roster& roster,
                    const TrackedState& state, bool subsets, std::vector<std::string> side_files,
-                   const BeforeRestore& before_restore) {
-  return Opening(link, std::move(store), roster, state, subsets, before_restore)
+                   const BeforeRestore& before_restore, const Succession& succession) {
+  return Opening(link, std::move(store), roster, state, subsets, before_restore, succession)
       .open(std::move(side_files));
 }
 

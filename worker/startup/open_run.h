@@ -13,11 +13,18 @@ struct OpenedRun {
   TrainingSetup setup;  // on rank 0
 };
 
+// How a generation of an elastic job follows the ones before it.
+struct Succession {
+  std::string owner{};
+  std::vector<std::string> succeeds{};
+  std::optional<std::int64_t> step{};  // if the ranks have the state, and restore nothing
+};
+
 // Start-up after the handshake, on every rank: rank 0 claims the run, the others find their way to
 // its storage, and all restore the same checkpoint. `roster` is needed on rank 0 only.
 [[nodiscard]] OpenedRun open_run(RankLink& link, std::shared_ptr<Store> store, const Roster& roster,
                                  const TrackedState& state, bool subsets,
                                  std::vector<std::string> side_files,
-                                 const BeforeRestore& before_restore);
+                                 const BeforeRestore& before_restore, const Succession& succession);
 
 }  // namespace stepwell

@@ -82,6 +82,31 @@ void with_reserve(Store& store, const std::function<void()>& write) {
   write();
 }
 
+void write_first_heartbeat(Store& store, const Env& env, const entry::Claim& claim) {
+  Heartbeat first;
+  first.unix_ms = env.clock->unix_ms();
+  with_reserve(store, [&] { write_heartbeat(store, claim.owner, first); });
+}
+
+entry::Claim succeed(Store& store, RunLog& log, const Env& env, entry::Claim claim,
+                     const std::vector<std::string>& earlier) {
+  log.look_past_end();
+  log.append([&](const RunState& state) {
+    if (!state.claim) {
+      throw make_error(ErrorCode::kFailed,
+                       "the new rank 0, {}, finds no run at {}; an elastic job needs storage that "
+                       "all of its hosts share",
+                       describe(claim.process), store.url(""));
+    }
+    if (std::ranges::find(earlier, state.claim->owner) == earlier.end()) {
+      throw owned_by(store, *state.claim);
+    }
+    return claim;
+  });
+  write_first_heartbeat(store, env, claim);
+  return claim;
+}
+
 }  // namespace
 
 void require_no_orphans(Store& store, RunLog& log, const Env& env) {
@@ -137,9 +162,12 @@ void outwait_owner(Store& store, RunLog& log, const Env& env, const ClaimRequest
 
 entry::Claim claim_run(Store& store, RunLog& log, const Env& env, const ClaimRequest& request) {
   entry::Claim wanted = request.claim;
-  wanted.owner = env.random_hex(kOwnerTokenDigits);
+  if (wanted.owner.empty()) wanted.owner = env.random_hex(kOwnerTokenDigits);
   wanted.beat_interval = beat_interval(store, wanted.owner_timeout);
   auto claim = std::get<entry::Claim>(as_logged(wanted));
+
+  if (!request.succeeds.empty())
+    return succeed(store, log, env, std::move(claim), request.succeeds);
 
   log.look_past_end();
   const bool identity_is_lost = log.accept_rebuilt_state() && log.state().claim->identity.empty();
@@ -168,9 +196,7 @@ entry::Claim claim_run(Store& store, RunLog& log, const Env& env, const ClaimReq
   if (!displaced.empty()) env.log.warn("took the run over from {}", displaced);
   if (!changes.empty()) env.log.warn("going on with a change: {}", join(changes, "; "));
 
-  Heartbeat first;
-  first.unix_ms = env.clock->unix_ms();
-  with_reserve(store, [&] { write_heartbeat(store, claim.owner, first); });
+  write_first_heartbeat(store, env, claim);
   keep_reserve(store);
   return claim;
 }

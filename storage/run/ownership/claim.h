@@ -8,13 +8,17 @@
 namespace stepwell {
 
 struct ClaimRequest {
-  entry::Claim claim;  // `owner` and `beat_interval` are filled in by claim_run
+  entry::Claim claim;  // claim_run fills in `beat_interval`, and `owner` if that is empty
   bool takeover = false;
   bool allow_change = false;
 
   // Asked only about a process that shares this one's host, boot and pid namespace. If empty, the
   // kernel is asked.
   std::function<bool(const entry::Process&)> has_ended{};
+
+  // For a regroup: the tokens of this job's earlier generations. The claim then waits for nobody,
+  // and is refused unless the newest is one of these, so that a zombie cannot fence its successor.
+  std::vector<std::string> succeeds{};
 };
 
 [[nodiscard]] entry::Process this_process();

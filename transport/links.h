@@ -1,0 +1,46 @@
+#pragma once
+
+#include "base/bytes.h"
+#include "transport/communicator.h"
+
+namespace stepwell {
+
+// Moves bytes between any two ranks of a group, without MPI.
+class Links {
+ public:
+  Links(int own_rank, int ranks) : rank(own_rank), size(ranks) {}
+  virtual ~Links() = default;
+
+  // These only start a transfer, of any size. Between two ranks, transfers match in order.
+  virtual void send(Bytes bytes, int to) = 0;
+  virtual void receive(MutableBytes bytes, int from) = 0;
+
+  // Until all that were started are done. After a throw, the links are of no more use.
+  virtual void wait(const Poll& poll) = 0;
+
+  // As Network's.
+  virtual void progress() {}
+  virtual void abandon(std::shared_ptr<void> memory) noexcept = 0;
+
+  void send_text(const std::string& text, int to, const Poll& poll);
+  [[nodiscard]] std::string receive_text(int from, const Poll& poll);
+
+  // Replaces `message` with rank 0's.
+  void broadcast(std::string& message, const Poll& poll);
+  [[nodiscard]] std::vector<std::string> all_gather(const std::string& mine, const Poll& poll);
+
+  // A barrier. Returns the bits that any rank has set.
+  [[nodiscard]] std::uint8_t meet(std::uint8_t flags, const Poll& poll);
+
+  const int rank;
+  const int size;
+};
+
+// A collective. The ranks use their runs from one thread.
+[[nodiscard]] std::shared_ptr<Communicator> open_links(std::shared_ptr<Links> links,
+                                                       const Poll& poll);
+
+// Those of Group::from_exchange.
+[[nodiscard]] std::shared_ptr<Links> exchange_links(int rank, int size, Group::Exchange exchange);
+
+}  // namespace stepwell
