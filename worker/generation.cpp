@@ -22,6 +22,11 @@ void Generation::start(const Succession& succession, const std::function<void()>
   const TrackedState nothing;
   roster_ = compare_ranks(link_, ranks.versions(), in_mid_run ? nothing : tensors);
   if (options.gradients.count > 0) lanes_.emplace(link_, ranks, tensors.stream());
+  if (lanes_ && link_.rank() == 0 && !in_mid_run) {
+    if (const auto idle = describe_idle_ranks(options.gradients.lanes, link_.size())) {
+      link_.env().log.warn("{}", *idle);
+    }
+  }
   tensors.keep_only(lanes_ ? lanes_->own_slices() : std::nullopt);
   in_mid_run ? hand_over() : plan_saves();
 

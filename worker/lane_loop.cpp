@@ -30,10 +30,6 @@ LaneLoop::LaneLoop(RankLink& link, Communicator& group, const GpuStream& stream)
   // State in slices has to be written by all ranks, and is not whole once one of them is lost.
   const int shards = link.options().checkpoint.shards;
   if ((shards == 0 || shards >= link.size()) && !link.options().elastic) sliced_ = sum_->sliced();
-  if (link.rank() != 0) return;
-  if (const auto idle = describe_idle_ranks(options.lanes, link.size())) {
-    link.env().log.warn("{}", *idle);
-  }
 }
 
 std::unique_ptr<GradientSum> LaneLoop::make_sum(const GpuStream& stream) {

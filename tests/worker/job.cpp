@@ -59,6 +59,7 @@ RunOptions options_from(const Arguments& arguments, std::size_t size) {
                      .shards = arguments.number("shards", 0),
                      .max_failures = arguments.number("max_failures", 5),
                      .retry_after = arguments.time("retry_after", "30 s")},
+      .keep = {.last = arguments.number("last", Keep::kAll)},
       .timeouts = {.rank = arguments.time("timeouts.rank", "60 s"),
                    .start = arguments.time("timeouts.start", "100 s"),
                    .save = arguments.time("timeouts.save", "100 s"),
@@ -67,13 +68,25 @@ RunOptions options_from(const Arguments& arguments, std::size_t size) {
                     .lanes = arguments.number("lanes", 8),
                     .reduce = arguments.text("reduce") == "fast" ? Reduce::kFast : Reduce::kExact},
       .versions = {{"keras", arguments.text("keras", "2.2.4")}},
-      .from = arguments.text("from")};
+      .from = arguments.text("from"),
+      .max_time = arguments.time("max_time"),
+      .elastic = arguments.number("elastic", 0) != 0};
+}
+
+// With once=FOLDER, only the first process to come to a fault has it, and not its replacement.
+bool is_due(const Run& run, const Arguments& arguments, const char* fault) {
+  const std::filesystem::path once = arguments.text("once");
+  return arguments.number(fault) == run.step() &&
+         (once.empty() ||
+          std::filesystem::create_directories(once / fmt::format("{}-{}", fault, run.step())));
 }
 
 void misbehave(Run& run, const Arguments& arguments, std::vector<float>& weights) {
-  const auto now = [&](const char* key) { return arguments.number(key) == run.step(); };
+  const auto now = [&](const char* key) { return is_due(run, arguments, key); };
   const auto pause = [&] { std::this_thread::sleep_for(arguments.time("pause", "1 h")); };
   if (now("die")) std::raise(SIGKILL);
+  if (now("freeze")) std::raise(SIGSTOP);
+  if (now("note")) run.set_metadata("note", "rank 0's");
   if (now("hang")) pause();
   if (now("stick")) std::this_thread::sleep_for(std::chrono::hours(1));
   if (now("declare")) run.long_work("its validation", arguments.time("limit"), pause);
@@ -107,7 +120,7 @@ class Trial {
  public:
   Trial(const Group& group, Arguments arguments)
       : arguments_(std::move(arguments)),
-        prints_(group.rank() == 0),
+        group_(group),
         weights_(static_cast<std::size_t>(arguments_.number("size", 64)), 0.5F),
         run_(group, options_from(arguments_, weights_.size())) {
     const auto half = static_cast<std::int64_t>(weights_.size() / 2);
@@ -132,10 +145,12 @@ class Trial {
     const bool slow = std::filesystem::exists(arguments_.text("slow_while"));
     while (const auto lane = run_.next_lane()) {
       add_gradient(run_.step(), *lane, weights_);
+      if (is_due(run_, arguments_, "die_in_lane")) std::raise(SIGKILL);
       std::this_thread::sleep_for(arguments_.time("lane_time") * (slow ? 3 : 1));
     }
     const std::span<const float> sum = run_.reduce();
     for (std::size_t i = 0; i < weights_.size(); ++i) weights_[i] -= 0.01F * sum[i];
+    if (is_due(run_, arguments_, "die_after_sum")) std::raise(SIGKILL);
     if (std::filesystem::exists(arguments_.text("until"))) run_.request_stop();
     run_.end_step();
     return true;
@@ -150,7 +165,7 @@ class Trial {
     while (step()) {
     }
     const Outcome outcome = run_.finish();
-    if (prints_) {
+    if (group_.rank() == 0) {
       fmt::print("{} {}\n", run_.step(), hash_bytes(std::as_bytes(std::span(weights_))).hex());
       std::fflush(stdout);
     }
@@ -159,7 +174,7 @@ class Trial {
 
  private:
   Arguments arguments_;
-  bool prints_;
+  Group group_;
   std::vector<float> weights_;
   Run run_;
 };

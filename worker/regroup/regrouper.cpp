@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/words.h"
 #include "worker/control/collective.h"
 #include "worker/regroup/hand_over.h"
 
@@ -190,6 +191,10 @@ void Regrouper::enter(const to_member::Plan& plan) {
     });
   });
   news_ = plan.holders == 0 ? lasting_.extras : CheckpointExtras{};
+  if (plan.rank == 0 && plan.holders > 0) {
+    generation.link().env().log.info("going on from step {} with {}: {}", lasting_.step,
+                                     count_of(size, "rank"), plan.change);
+  }
   member_.start(lasting_.step);
   launch_->send(to_launch::Started{plan.generation, lasting_.step});
 }
