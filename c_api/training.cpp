@@ -51,7 +51,8 @@ GradientOptions to_gradient_options(const stepwell_run_options& given) {
       .rebalance = given.no_rebalance == 0,
       .clear = given.no_clear == 0,
       .device = to_device(given.gradients_on_gpu, given.gpu),
-      .transport = given.no_nccl != 0 ? GpuTransport::kMpi : GpuTransport::kNccl};
+      .transport = given.no_nccl != 0 ? GpuTransport::kMpi : GpuTransport::kNccl,
+      .audit_steps = given.audit_steps};
   set_unless_zero(options.lanes, given.lanes);
   if (given.gradient_dtype != nullptr)
     options.dtype = to_dtype(given.gradient_dtype, "the gradient");

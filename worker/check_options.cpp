@@ -61,6 +61,9 @@ void check_options(const RunOptions& options) {
   const int lanes = options.gradients.lanes;
   require(lanes >= 1 && lanes <= kMaxLanes, "train.lanes", fmt::format("from 1 to {}", kMaxLanes));
   const GradientOptions& gradients = options.gradients;
+  require(gradients.audit_steps >= 0, "train.audit", "0 or more steps");
+  require(gradients.audit_steps == 0 || (gradients.count > 0 && gradients.reduce == Reduce::kExact),
+          "train.audit", "off without the exact sum, which alone keeps each lane's gradient apart");
   const bool narrow = gradients.dtype == DType::kBF16 || gradients.dtype == DType::kF16;
   require(gradients.dtype == DType::kF32 || (narrow && gradients.device.is_gpu()),
           "the type of gradients", "F32, or on a GPU also BF16 or F16");

@@ -27,6 +27,7 @@ LaneLoop::LaneLoop(RankLink& link, Communicator& group, const GpuStream& stream)
     communicator_ = group.duplicate(poll_);
     sum_ = make_sum(stream);
   });
+  if (options.audit_steps > 0) auditor_.emplace(link, stream);
   // State in slices has to be written by all ranks, and is not whole once one of them is lost.
   const int shards = link.options().checkpoint.shards;
   if ((shards == 0 || shards >= link.size()) && !link.options().elastic) sliced_ = sum_->sliced();
@@ -54,21 +55,28 @@ std::optional<Lane> LaneLoop::next_lane() {
     phase_ = Phase::kInLanes;
     phase_began_ = clock.now();
     lanes_ = 0;
+    if (auditor_) auditor_->begin_step(split_);
   }
-  std::optional<Lane> lane = sum_->next_lane();
   link_.mailbox().with([](Rank& rank) { ++rank.progress.changes; });
-  if (lane) {
-    ++lanes_;
-    if (lane->data == nullptr) lane->data = lane->gradient.data();
-  } else {
-    phase_ = Phase::kLanesDone;
-    const Instant now = clock.now();
-    lane_time_ = now - std::exchange(phase_began_, now);
+  if (auditor_) auditor_->take_back();
+  if (phase_ == Phase::kInLanes) {
+    if (std::optional<Lane> lane = sum_->next_lane()) {
+      ++lanes_;
+      if (lane->data == nullptr) lane->data = lane->gradient.data();
+      if (auditor_) auditor_->handed_out(*lane);
+      return lane;
+    }
+    phase_ = Phase::kInAudit;
+    lane_time_ = clock.now() - phase_began_;
   }
-  return lane;
+  if (std::optional<Lane> again = auditor_ ? auditor_->next_lane() : std::nullopt) return again;
+  phase_ = Phase::kLanesDone;
+  phase_began_ = clock.now();
+  return std::nullopt;
 }
 
 void LaneLoop::ready(std::size_t from) {
+  if (auditor_ && auditor_->reads_lane()) return;
   without_blame(link_, "the gradient sum", [&] { sum_->ready(from); });
 }
 

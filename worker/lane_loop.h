@@ -1,7 +1,7 @@
 #pragma once
 
 #include "transport/communicator.h"
-#include "worker/control/rank_link.h"
+#include "worker/auditor.h"
 
 namespace stepwell {
 
@@ -36,7 +36,7 @@ class LaneLoop {
   std::span<const float> reduce_and_update(std::span<float> weights, const Run::Update& update);
 
  private:
-  enum class Phase { kBetweenSteps, kInLanes, kLanesDone };
+  enum class Phase { kBetweenSteps, kInLanes, kInAudit, kLanesDone };
 
   template <typename Collective>
   auto meet(std::string_view what, Collective collective);
@@ -51,6 +51,7 @@ class LaneLoop {
   std::unique_ptr<GradientSum> sum_;
   SlicedSum* sliced_ = nullptr;
   std::optional<std::span<const float>> early_sum_;
+  std::optional<Auditor> auditor_;
   LaneSplit split_;
   Phase phase_ = Phase::kBetweenSteps;
   Instant phase_began_;

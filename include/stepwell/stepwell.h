@@ -185,6 +185,7 @@ typedef struct stepwell_run_options {
   int no_nccl; /* sum the gradients of GPUs through host memory and MPI */
 
   double step_timeout;
+  int64_t audit_steps;
 
   int64_t elastic; /* the group's rank and size then change */
 } stepwell_run_options;

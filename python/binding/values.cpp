@@ -108,6 +108,7 @@ RunOptions run_options_of(const nb::dict& options) {
   int gpu = -1;
   take(options, "gradient_gpu", gpu);
   take(options, "gradient_count", run.gradients.count);
+  take(options, "audit_steps", run.gradients.audit_steps);
   take(options, "lanes", run.gradients.lanes);
   run.gradients.device = device_of(gpu);
   run.gradients.clear = false;

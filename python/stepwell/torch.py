@@ -15,7 +15,7 @@ import torch.distributed as dist
 from . import _core, _gloo, _group, _workers
 from ._batches import Batches, Indices, cut
 from ._errors import InvalidError
-from ._options import whole
+from ._options import interval, whole
 from ._run import Run
 from ._torch_arrays import is_sharded
 
@@ -101,7 +101,8 @@ class Lanes:
 
     A pass over this object takes the next batch and gives this rank's lanes. Afterwards, each
     parameter's `grad` is the mean over the whole batch, with the same bits at any rank count.
-    It sets PyTorch's number of threads, on which the bits depend too.
+    It sets PyTorch's number of threads, on which the bits depend too. A pass can give a lane
+    twice, or another rank's: after a regroup, and for an `audit`.
     """
 
     def __init__(
@@ -112,12 +113,16 @@ class Lanes:
         count: int = 8,
         *,
         threads: int = 1,
+        audit: int | str | None = None,
     ) -> None:
         if run._core is not None or "lanes" in run._options:
             raise InvalidError("make one Lanes for a run, before its restore() or steps()")
         if not isinstance(batches, Batches):
             raise InvalidError(f"Lanes needs a stepwell.Batches, not a {type(batches).__name__}")
         self.count = whole("the number of lanes", count, 1)
+        audit_length, audit_time = interval(audit)
+        if audit_time:
+            raise InvalidError("audit takes steps or epochs, such as 100 or '1 epoch', and no time")
         self._run, self._batches = run, batches
         self._parameters = _trainable(model)
         self._sizes = [parameter.numel() for parameter in self._parameters]
@@ -133,6 +138,7 @@ class Lanes:
         run._options |= {
             "lanes": self.count,
             "gradient_count": self._floats,
+            "audit_steps": audit_length.in_steps(batches.per_epoch) if audit_length else 0,
             "gradient_gpu": self._gpu,
         }
         if run.rank == 0 and any(getattr(m, "track_running_stats", False) for m in model.modules()):

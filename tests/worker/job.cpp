@@ -66,7 +66,8 @@ RunOptions options_from(const Arguments& arguments, std::size_t size) {
                    .writer = arguments.time("timeouts.writer", "90 s")},
       .gradients = {.count = size,
                     .lanes = arguments.number("lanes", 8),
-                    .reduce = arguments.text("reduce") == "fast" ? Reduce::kFast : Reduce::kExact},
+                    .reduce = arguments.text("reduce") == "fast" ? Reduce::kFast : Reduce::kExact,
+                    .audit_steps = arguments.number("audit", 0)},
       .versions = {{"keras", arguments.text("keras", "2.2.4")}},
       .from = arguments.text("from"),
       .max_time = arguments.time("max_time"),
@@ -145,6 +146,8 @@ class Trial {
     const bool slow = std::filesystem::exists(arguments_.text("slow_while"));
     while (const auto lane = run_.next_lane()) {
       add_gradient(run_.step(), *lane, weights_);
+      miscompute(*lane);
+      if (arguments_.number("audit", 0) > 0) run_.gradient_ready(0);
       if (is_due(run_, arguments_, "die_in_lane")) std::raise(SIGKILL);
       std::this_thread::sleep_for(arguments_.time("lane_time") * (slow ? 3 : 1));
     }
@@ -173,6 +176,16 @@ class Trial {
   }
 
  private:
+  void miscompute(const Lane& lane) {
+    float& value = lane.gradient.back();
+    const int from = arguments_.number("wrong_from");
+    if ((from >= 0 && run_.step() >= from) || is_due(run_, arguments_, "wrong_once")) {
+      value = std::nextafter(value, INFINITY);
+    }
+    if (arguments_.number("noise", 0) != 0) value += static_cast<float>(++lanes_computed_) * 1e-3F;
+  }
+
+  int lanes_computed_ = 0;
   Arguments arguments_;
   Group group_;
   std::vector<float> weights_;

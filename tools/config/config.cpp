@@ -22,7 +22,8 @@ constexpr auto kKeys = std::to_array<std::string_view>({
     "optimizer.betas", "optimizer.eps", "optimizer.momentum", "optimizer.nesterov",
     "optimizer.schedule", "optimizer.warmup", "optimizer.min_lr", "optimizer.decay_until",
     "train.epochs", "train.steps", "train.batch", "train.lanes", "train.reduce", "train.rebalance",
-    "train.threads", "train.elastic", "train.max_time", "train.stop_signal",
+    "train.threads", "train.elastic", "train.audit",
+    "train.max_time", "train.stop_signal",
     "checkpoint.every", "checkpoint.shards", "checkpoint.max_failures", "checkpoint.retry_after",
     "checkpoint.compare", "checkpoint.memory", "checkpoint.copies",
     "keep.last", "keep.every", "keep.best.metric", "keep.best.mode", "keep.best.evaluator",
@@ -142,6 +143,7 @@ void read_train(Fields& fields, Config& config) {
   gradients.reduce =
       fields.choice("train.reduce", {"exact", "fast"}) == "fast" ? Reduce::kFast : Reduce::kExact;
   fields.flag("train.rebalance", gradients.rebalance);
+  fields.length("train.audit", config.audit_every);
   fields.flag("train.elastic", config.run.elastic);
   fields.duration("train.max_time", config.run.max_time, 0s);
   fields.text("train.stop_signal", config.stop_signal);
@@ -256,6 +258,7 @@ RunOptions run_options(const Config& config, std::int64_t steps_per_epoch) {
   options.steps = config.length.in_steps(steps_per_epoch);
   options.checkpoint.every_steps = config.save_every.in_steps(steps_per_epoch);
   options.checkpoint.every_time = config.save_every.time;
+  options.gradients.audit_steps = config.audit_every.in_steps(steps_per_epoch);
   options.keep.every = config.keep_every.in_steps(steps_per_epoch);
   for (const auto& [key, value] : config.resolved) {
     // Nodes may keep the same data in different places.

@@ -40,6 +40,7 @@ struct Config {
   Length decay_until;
   Length save_every{.epochs = 1};
   Length keep_every;
+  Length audit_every;
 
   // Incomplete, since the data sets the size of an epoch: use the functions below.
   RunOptions run;

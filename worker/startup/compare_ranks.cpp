@@ -51,6 +51,7 @@ Facts facts_of(const RunOptions& options, const Settings& library_versions,
       {"checkpoint.compare", options.checkpoint.compare_all ? "all" : "sample"},
       {"gradient size", std::to_string(options.gradients.count)},
       {"train.reduce", options.gradients.reduce == Reduce::kExact ? "exact" : "fast"},
+      {"steps between audits", std::to_string(options.gradients.audit_steps)},
       {"timeouts.rank", format_duration(options.timeouts.rank)},
   });
   if (sums_on_gpu(options)) add_gpu_facts(facts, options.gradients, ranks);
@@ -88,12 +89,15 @@ Settings run_identity(const RunOptions& options) {
   return identity;
 }
 
+std::string summing_processor(const RunOptions& options) {
+  return sums_on_gpu(options) ? Gpu(options.gradients.device).facts().name.data()
+                              : processor_type();
+}
+
 Roster compare_ranks(RankLink& link, const Settings& library_versions, const TrackedState& state) {
   const Facts facts = facts_of(link.options(), library_versions, state, link.size());
-  const std::string processor = sums_on_gpu(link.options())
-                                    ? Gpu(link.options().gradients.device).facts().name.data()
-                                    : processor_type();
-  const Hello hello{hash_text(wire::encode(facts)).hex(), host_name(), processor,
+  const Hello hello{hash_text(wire::encode(facts)).hex(), host_name(),
+                    summing_processor(link.options()),
                     usable_processors() == 1 && std::thread::hardware_concurrency() > 1};
   Roster roster;
   std::optional<Handshake> handshake;

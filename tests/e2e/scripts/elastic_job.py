@@ -1,6 +1,7 @@
 """Trains by lanes until a file appears, and prints a digest. Usage: RUN UNTIL [STEPS|MODE]"""
 
 import hashlib
+import os
 import sys
 import time
 from pathlib import Path
@@ -20,7 +21,7 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
 batches = stepwell.Batches(96, 24, seed=1)
 with stepwell.Run(location, every=5, elastic=not mode.isdigit(), overlap=True) as run:
-    lanes = stepwell.torch.Lanes(run, model, batches, 6)
+    lanes = stepwell.torch.Lanes(run, model, batches, 6, audit=os.environ.get("AUDIT"))
     run.track(model=model, optimizer=optimizer, schedule=schedule, data=batches)
     if run.rank == 0:
         run.set_side_file("notes.txt", "rank 0's")
