@@ -415,10 +415,14 @@ void Rendezvous::send_plans(const std::vector<Id>& members, to_member::Plan plan
   plan.generation = ++generation_;
   plan.succeeds = owners_;
   plan.owner = owners_.emplace_back(options_.new_owner_token());
+  // A generation that never started has told nobody of its losses.
+  if (!current_.started && !current_.loss.empty()) changes_.insert(changes_.begin(), current_.loss);
+  const bool tells_of_loss = current_.lost_some || (!current_.started && !current_.loss.empty());
   plan.change = join(std::exchange(changes_, {}), "; ");
   if (plan.change.empty() && generation_ > 1) plan.change = "a rank that was to join has gone";
   plan.lost_hosts = std::exchange(lost_hosts_, {});
   current_ = {.members = members, .stops = plan.stopping};
+  if (tells_of_loss) current_.loss = plan.change;
   for (auto& [id, seat] : seats_) seat.rank.reset();
   for (const Id id : members) plan.addresses.push_back(seats_.at(id).ready.address);
   for (const Id id : members) {

@@ -121,6 +121,7 @@ class Rendezvous {
     bool started = false;
     bool regroup_wanted = false;
     bool lost_some = false;
+    std::string loss{};  // that it follows
     std::optional<Instant> first_ready{};
     std::optional<Instant> abandoned{};
     std::optional<Problem> problem{};

@@ -122,9 +122,8 @@ def kill_members(process, kills, seed):
     draw, done = random.Random(seed), 0
 
     def whole_again():
-        lines = [line for line in process.stderr.splitlines() if "going on from" in line]
-        lost = sum(line.count("died") for line in lines)
-        return process.status is not None or (lost >= done and " with 3 ranks" in lines[-1])
+        *before, after = process.stderr.split(") died\n")
+        return process.status is not None or (len(before) >= done and " with 3 ranks" in after)
 
     while done < kills and process.status is None:
         victims = members(process)
