@@ -75,7 +75,7 @@ class Bench:
                 return watch(log, ranks, seconds, kills, lambda: None)
             lighthouse = (
                 f"import time, torchft._torchft as t; s = t.LighthouseServer('127.0.0.1:{PORT}', "
-                f"{ranks - 1}, 10, 5, {self.heartbeat_timeout_ms}); time.sleep(1e6)"
+                f"{ranks - 1}, 1000, 5, {self.heartbeat_timeout_ms}); time.sleep(1e6)"
             )
             start(sys.executable, "-c", lighthouse)
             replica = self.rank(kind, log, f"http://127.0.0.1:{PORT}")
@@ -98,7 +98,7 @@ class Bench:
 
 
 def watch(log: Path, ranks: int, seconds: int, kills: bool, replace: Callable[[], None]) -> Trial:
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 40
     while sum(step.ranks == ranks for step in steps_in(log)) < 20 * ranks:
         if time.monotonic() > deadline:
             sys.exit(f"the job does not train:\n{log.with_suffix('.errors').read_text()[-4000:]}")

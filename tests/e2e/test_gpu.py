@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from support.elastic import launch, members, wait_for_ranks
 from support.program import BUILD, PROGRAM, ROOT, mpirun
-from support.workload import CLASSES, FEATURES
+from support.workload import CLASSES, ENDLESS, FEATURES
 
 REAL_GPUS = int(os.environ.get("STEPWELL_TEST_GPUS", "0"))
 STAND_IN = BUILD / "stand_in"
@@ -243,3 +244,17 @@ def test_without_the_module_only_the_gpu_is_refused(processes, config, tmp_path)
     )
     processes.run(alone, "train", config)
     assert not re.search("cuda|nccl|cublas", processes.run("ldd", alone).stdout)
+
+
+@stand_in_only
+def test_an_audited_elastic_job_regroups_on_a_new_communicator(gpus, stepwell, config, location):
+    train = (PROGRAM, "train", config, "device=cuda", *ENDLESS, "checkpoint.every=10", "--json")
+    process = stepwell.processes.start(*launch(3), *train, "train.elastic=true", "train.audit=3")
+    stepwell.wait_for_step(location, 10)
+    os.kill(members(process)[0], signal.SIGKILL)
+    wait_for_ranks(process, 3)
+    process.send(signal.SIGUSR1)
+    step = json.loads(process.wait(75).stdout)["step"]
+    assert "restart " not in process.stderr
+    assert "auditing stops" not in process.stderr
+    assert stepwell.weights_digest(location) == gpus.undisturbed(f"train.steps={step}")
