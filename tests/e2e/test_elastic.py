@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import signal
 import sys
 import time
@@ -122,7 +123,7 @@ def kill_members(process, kills, seed):
     draw, done = random.Random(seed), 0
 
     def whole_again():
-        *before, after = process.stderr.split(") died\n")
+        *before, after = re.split(r"warning: rank \d \S+ died\n", process.stderr)
         return process.status is not None or (len(before) >= done and " with 3 ranks" in after)
 
     while done < kills and process.status is None:

@@ -25,9 +25,9 @@ class Mailbox {
   // For another generation, once the last one's control thread is gone.
   void reset() {
     const std::lock_guard lock(mutex_);
-    const std::uint64_t changes = rank_.progress.changes;
+    const Progress before = rank_.progress;
     rank_ = {};
-    rank_.progress.changes = changes;
+    rank_.progress = {.changes = before.changes, .step = before.step};
     round_parts_.reset();
     failed_ = failure_received_ = false;
   }

@@ -72,6 +72,7 @@ RankLink::RankLink(Communicator& group, RankContext& context)
   events_.rank_ready(rank_);
   mailbox_.with([&](Rank& rank) {
     rank.progress = {.changes = rank.progress.changes + 1,
+                     .step = rank.progress.step,
                      .activity = Activity::kDeclared,
                      .what = "starting up (timeouts.start)",
                      .limit = options_.timeouts.start};
