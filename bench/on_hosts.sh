@@ -2,6 +2,7 @@
 # Runs one rank on each of several hosts, which are private network namespaces on one switch.
 #
 # Usage: on_hosts.sh HOSTS RATE PROGRAM [ARGUMENT...]
+#        on_hosts.sh HOSTS RATE --launch STEPWELL [OPTION...] -- PROGRAM [ARGUMENT...]
 #   RATE  of each host's link in each direction, such as 1gbit
 set -euo pipefail
 self=$(readlink -f "$0")
@@ -41,4 +42,8 @@ export OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=$subnet.0/24
 export OMPI_MCA_oob_tcp_if_include=$subnet.0/24 OMPI_MCA_plm_rsh_agent="/run/on_hosts.sh --agent"
 # The hosts share this machine's cores, which MPI cannot know.
 if ((count > $(nproc))); then export OMPI_MCA_mpi_yield_when_idle=1; fi
+if [[ $1 == --launch ]]; then
+  "$2" launch --hostfile /run/hostfile --mca plm_rsh_no_tree_spawn 1 "${@:3}" && exit
+  exit 1
+fi
 mpirun --hostfile /run/hostfile --bind-to none --mca plm_rsh_no_tree_spawn 1 "$@"

@@ -82,6 +82,8 @@ RunOptions to_run_options(const stepwell_run_options& given) {
   if (given.copies == -1) options.checkpoint.copies = 0;
   set_unless_zero(options.checkpoint.max_failures, given.max_failures);
   set_time(options.checkpoint.every_time, given.every_time, "every_time");
+  options.checkpoint.in_memory_steps = given.in_memory_steps;
+  set_time(options.checkpoint.in_memory_time, given.in_memory_time, "in_memory_time");
   set_time(options.checkpoint.retry_after, given.retry_after, "retry_after");
   set_time(options.timeouts.rank, given.rank_timeout, "rank_timeout");
   set_time(options.timeouts.owner, given.owner_timeout, "owner_timeout");

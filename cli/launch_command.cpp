@@ -73,6 +73,7 @@ int launch_job(Arguments arguments) {
   plan.restarts.min_ranks = arguments.integer("--min-ranks", 1, ranks).value_or(ranks);
   plan.restarts.max_restarts = arguments.integer("--max-restarts", 0, 1'000'000);
   if (arguments.has("--elastic")) launch::make_elastic(plan);
+  plan.standby = arguments.has("--standby");
   return launch::run(std::move(plan));
 }
 
@@ -94,6 +95,8 @@ Command launch_command() {
            {Kind::kOption, "--hosts", "The same, separated by commas", "LIST"},
            {Kind::kOption, "--min-ranks", "The fewest ranks (default: N, or 1 if elastic)", "M"},
            {Kind::kFlag, "--elastic", "The job is elastic: spares a first start that finds so"},
+           {Kind::kFlag, "--standby",
+            "Keep the next job started, so that a restart skips its imports"},
            {Kind::kOption, "--max-restarts", "The most restarts in all (default: no limit)", "K"},
            {Kind::kOption, "--signal", "Another signal that means save and stop", "NAME"},
            {Kind::kOption, "--stop-timeout", "For the ranks to stop (default: 30 min)", "TIME"},

@@ -9,6 +9,7 @@
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "launch/elastic/agent.h"
+#include "launch/memory/keeper.h"
 
 namespace {
 
@@ -37,6 +38,9 @@ int main(int argc, char** argv) {
   try {
     if (argc == 3 && argv[1] == stepwell::launch::kAgentCommand) {
       return stepwell::launch::run_agent(argv[2]);
+    }
+    if (argc == 3 && argv[1] == stepwell::launch::kKeeperCommand) {
+      stepwell::launch::run_keeper(argv[2]);
     }
     return stepwell::cli::run_command_line(stepwell::cli::all_commands(), {argv + 1, argv + argc});
   } catch (const stepwell::cli::OutputClosed&) {

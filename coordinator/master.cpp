@@ -46,6 +46,7 @@ void Master::begin_training(TrainingSetup setup, Instant now) {
                                            Election(std::move(setup.writers), setup.writer_turn)},
                               members_, out_, now_ - setup.since_save);
   stalls_.begin_training(now_);
+  schedule_snapshot();
   if (options_.lanes_to_balance > 0 && options_.ranks > 1) {
     balancer_.emplace(options_.lanes_to_balance, options_.ranks, now_);
   }
@@ -174,6 +175,7 @@ void Master::decide() {
   to_rank::Decision decision{.step = decided_step_};
   loop_has_ended_ = ballot_->rank_has_ended;
   ballot_.reset();
+  schedule_snapshot();
   if (!loop_has_ended_) {
     decision.stop = stop_ == Stop::kWanted;
     if (decision.stop) stop_ = Stop::kAgreed;
@@ -187,6 +189,12 @@ void Master::decide() {
   out_.emplace_back(action::Broadcast{std::move(decision)});
 }
 
+// Ranks that snapshot into memory by time do so at every decision.
+void Master::schedule_snapshot() {
+  const Duration interval = options_.checkpoint.in_memory_time;
+  if (interval > Duration::zero()) snapshot_due_ = now_ + interval;
+}
+
 void Master::advance() {
   if (phase_ == Phase::kRunning && stalls_.verdict()) begin_failing(*stalls_.verdict(), false);
   if (saves_ && saves_->fatal()) begin_failing(*saves_->fatal(), false);
@@ -196,7 +204,8 @@ void Master::advance() {
   }
   const bool can_propose =
       phase_ == Phase::kRunning && saves_ && !ballot_ && !loop_has_ended_ && stop_ != Stop::kAgreed;
-  if (can_propose && (stop_ == Stop::kWanted || move_ || saves_->due(now_))) {
+  if (can_propose &&
+      (stop_ == Stop::kWanted || move_ || saves_->due(now_) || now_ >= snapshot_due_)) {
     ballot_ = Ballot{};
     out_.emplace_back(action::Broadcast{to_rank::Proposal{}});
   }

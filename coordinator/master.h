@@ -93,6 +93,7 @@ class Master {
   void begin_failing(Problem problem, bool let_save_finish);
   void want_stop(const std::string& reason);
   void decide();
+  void schedule_snapshot();
   void advance();
 
   MasterOptions options_;
@@ -114,6 +115,7 @@ class Master {
   Stop stop_ = Stop::kNo;
   std::optional<Balancer::Move> move_;
   Duration recent_step_{0};
+  Instant snapshot_due_ = Instant::max();
 
   Phase phase_ = Phase::kRunning;
   Problem failure_;

@@ -1,1 +1,1 @@
-stepwell_library(launch PUBLIC stepwell_storage stepwell_coordinator stepwell_transport)
+stepwell_library(launch PUBLIC stepwell_worker)

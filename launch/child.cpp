@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstring>
 #include <filesystem>
@@ -63,10 +64,25 @@ bool is_program(const std::filesystem::path& path) {
   return std::filesystem::is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0;
 }
 
+std::set<const Child*>& all_children() {
+  static std::set<const Child*> all;
+  return all;
+}
+
 }  // namespace
+
+std::unique_lock<std::mutex> Child::lock_all() {
+  static std::mutex mutex;
+  return std::unique_lock(mutex);
+}
+
+bool Child::any_owns(pid_t pid) {
+  return std::ranges::any_of(all_children(), [&](const Child* child) { return child->owns(pid); });
+}
 
 Child::Child(const Invocation& invocation, Errors errors, Input input) {
   require_program(invocation.words.at(0));
+  const auto lock = lock_all();
   Pipe lifeline;
   lifeline_ = lifeline.open();
   guard_ = start_guard(lifeline.descriptor());
@@ -76,7 +92,10 @@ Child::Child(const Invocation& invocation, Errors errors, Input input) {
     const bool share_input = input == Input::kShared && isatty(STDIN_FILENO) == 0;
     pid_ = spawn(invocation, {share_input ? STDIN_FILENO : -1, output_end.get(),
                               errors_end ? errors_end.get() : STDERR_FILENO, guard_});
-    if (pid_ > 0) return;
+    if (pid_ > 0) {
+      all_children().insert(this);
+      return;
+    }
     const int failure = errno;
     const char* advice = "; a script needs a first line such as #!/bin/sh, and Unix line ends";
     throw cannot_start(
@@ -88,7 +107,11 @@ Child::Child(const Invocation& invocation, Errors errors, Input input) {
   }
 }
 
-Child::~Child() { end(); }
+Child::~Child() {
+  const auto lock = lock_all();
+  end();
+  all_children().erase(this);
+}
 
 void Child::end() {
   if (pid_ > 0 && !status()) {
@@ -117,10 +140,11 @@ void Child::signal_group(int number) const {
 }
 
 void reap_orphans(const std::function<bool(pid_t)>& is_owned) {
+  const auto lock = Child::lock_all();
   for (;;) {
     siginfo_t info{};
     waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT);
-    if (info.si_pid == 0 || is_owned(info.si_pid)) return;
+    if (info.si_pid == 0 || is_owned(info.si_pid) || Child::any_owns(info.si_pid)) return;
     waitpid(info.si_pid, nullptr, 0);
   }
 }

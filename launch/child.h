@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <functional>
+#include <mutex>
 #include <optional>
 #include <string>
 
@@ -35,6 +36,10 @@ class Child {
 
   void signal(int number) const;
   void signal_group(int number) const;
+
+  // While the lock is held, no thread makes or ends a Child.
+  [[nodiscard]] static std::unique_lock<std::mutex> lock_all();
+  [[nodiscard]] static bool any_owns(pid_t pid);  // with that lock
 
   // Whether this object will collect that process.
   [[nodiscard]] bool owns(pid_t pid) const { return pid == pid_ || pid == guard_; }

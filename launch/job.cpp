@@ -33,7 +33,7 @@ Duration held_for(bool condition, std::optional<SteadyClock::time_point>& since)
 }  // namespace
 
 Job::Job(const LaunchPlan& plan, const Placement& placement, Variables exported, StopRequest& stop,
-         Console& console)
+         Console& console, Child::Input input)
     : plan_(plan),
       stop_(stop),
       console_(console),
@@ -41,11 +41,12 @@ Job::Job(const LaunchPlan& plan, const Placement& placement, Variables exported,
       launcher_(plan.launcher.job(placement, with_token(std::move(exported), token_)),
                 std::bind_front(&Job::relay, this),
                 // What is left of the job may hold the pipes open.
-                {.input = Child::Input::kShared, .drain = 0s, .wake = stop.descriptor()}),
+                {.input = input, .drain = 0s, .wake = stop.descriptor()}),
       filters_{EventFilter(token_), EventFilter(token_)},
       report_(placement) {}
 
-Ending Job::run() {
+Ending Job::run(const std::function<void()>& while_training) {
+  began_ = SteadyClock::now();
   while (launcher_.advance()) {
     stop_.wait(0s);
     reap_orphans([&](pid_t pid) { return launcher_.child().owns(pid); });
@@ -53,6 +54,8 @@ Ending Job::run() {
     if (held_for(report_.may_be_caught(), catchable_since_) > kCaughtAfter)
       report_.forget_caught_failure();
     must_be_killed() ? kill() : pass_stop_on();
+    const bool training = report_.training() && !report_.failed() && !killing_;
+    if (while_training && training && !stop_.requested()) while_training();
   }
   stop_.wait(0s);
   console_.pass_on(STDOUT_FILENO, filters_[0].finish());
@@ -60,8 +63,21 @@ Ending Job::run() {
   return report_.ending(killing_ ? std::nullopt : launcher_.child().status());
 }
 
+std::string Job::abandon() {
+  constexpr std::size_t kShown = 2000;
+  unheard_.emplace();
+  kill();
+  while (launcher_.advance()) {
+  }
+  return unheard_->substr(unheard_->size() - std::min(unheard_->size(), kShown));
+}
+
 void Job::relay(int stream, std::string_view bytes) {
   const bool errors = stream == STDERR_FILENO;
+  if (unheard_) {
+    if (errors) *unheard_ += bytes;
+    return;
+  }
   const EventFilter::Output output = filters_[errors ? 1 : 0].feed(bytes);
   console_.pass_on(stream, output.text);
   // The deaths that we cause are no one's fault.

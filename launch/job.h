@@ -15,10 +15,15 @@ namespace stepwell::launch {
 class Job {
  public:
   Job(const LaunchPlan& plan, const Placement& placement, Variables exported, StopRequest& stop,
-      Console& console);
+      Console& console, Child::Input input = Child::Input::kShared);
 
   // Passes output and stop requests on until the launcher has ended, or has had to be ended.
-  [[nodiscard]] Ending run();
+  // It calls `while_training` often while the ranks train.
+  [[nodiscard]] Ending run(const std::function<void()>& while_training = {});
+
+  // In place of `run`. `abandon` ends the job, and returns the last of its standard error.
+  [[nodiscard]] bool has_ended() { return launcher_.child().status().has_value(); }
+  std::string abandon();
 
   [[nodiscard]] const JobReport& report() const { return report_; }
 
@@ -44,6 +49,7 @@ class Job {
   bool signalled_blindly_ = false;
   int signalled_run_ = 0;
   bool killing_ = false;
+  std::optional<std::string> unheard_;  // once it is abandoned
 };
 
 }  // namespace stepwell::launch

@@ -7,7 +7,9 @@
 #include "base/words.h"
 #include "launch/elastic/elastic_job.h"
 #include "launch/job.h"
+#include "launch/memory/snapshots.h"
 #include "launch/orphans.h"
+#include "launch/standby.h"
 
 namespace stepwell::launch {
 namespace {
@@ -18,6 +20,18 @@ class Launch {
       : plan_(std::move(plan)), stop_(plan_.stop_signal), policy_(plan_.restarts) {}
 
   int run() {
+    const int status = start_until_done();
+    standby_.dismiss();
+    clear_leftovers();
+    for (const std::string& snapshot : snapshots_.describe_kept()) {
+      console_.log().warn("the snapshot of {} goes now; the next job resumes from storage",
+                          snapshot);
+    }
+    return status;
+  }
+
+ private:
+  int start_until_done() {
     for (;;) {
       const std::optional<Placement> placement = place();
       if (stop_.requested()) return stopped_idle();
@@ -36,7 +50,6 @@ class Launch {
     }
   }
 
- private:
   int stopped_idle() {
     console_.log().info("stopped on request, while no rank was running");
     return kExitStopped;
@@ -87,14 +100,8 @@ class Launch {
       console_.log().warn("leaving out {}; going on with {}", fmt::join(left_out_, ", "),
                           count_of(placement.ranks, "rank"));
     }
-    const auto see_through = [](auto&& job) {
-      Ending ending = job.run();
-      return std::pair(std::move(ending), job.report());
-    };
-    auto [ending, report] =
-        plan_.elastic
-            ? see_through(ElasticJob(plan_, placement, exported(), policy_, stop_, console_))
-            : see_through(Job(plan_, placement, exported(), stop_, console_));
+    auto [ending, report] = plan_.elastic ? run_elastic_job(placement) : run_job(placement);
+    ending.published_step = std::max(ending.published_step, snapshots_.newest_step(ending.run));
     clear_leftovers();
     if (report.asks_for_elastic() && !plan_.elastic) {
       turn_elastic();
@@ -118,7 +125,23 @@ class Launch {
     return ending;
   }
 
+  std::pair<Ending, JobReport> run_elastic_job(const Placement& placement) {
+    ElasticJob job(plan_, placement, exported(), policy_, stop_, console_);
+    return {job.run(), job.report()};
+  }
+
+  std::pair<Ending, JobReport> run_job(const Placement& placement) {
+    const Variables variables = exported();
+    std::unique_ptr<Job> job = standby_.release(placement, variables);
+    if (!job) job = std::make_unique<Job>(plan_, placement, variables, stop_, console_);
+    const auto keep_standby = [&] {
+      if (plan_.standby) standby_.keep_ready(placement, [&] { return exported(); });
+    };
+    return {job->run(keep_standby), job->report()};
+  }
+
   void turn_elastic() {
+    standby_.dismiss();
     console_.log().info("the job is elastic, so it starts again as one; --elastic spares this");
     make_elastic(plan_);
     policy_.change(plan_.restarts);
@@ -136,6 +159,7 @@ class Launch {
                      plan_.launcher.kind != Launcher::Kind::kSrun;  // srun passes on whole lines
     Variables variables{
         {"STEPWELL_RESTART_COUNT", std::to_string(policy_.restarts())},
+        {kLaunchLinkVariable, switchboard_.link()},
         {"STEPWELL_STOP_SIGNAL", plan_.rank_signal() == SIGUSR2 ? "USR2" : "USR1"},
         {"STEPWELL_PROGRESS",
          environment_variable("STEPWELL_PROGRESS").value_or(bar ? "bar" : "plain")}};
@@ -166,6 +190,9 @@ class Launch {
   RestartPolicy policy_;
   std::vector<std::string> left_out_;
   bool turned_elastic_ = false;
+  Switchboard switchboard_{plan_};
+  Snapshots snapshots_{plan_, switchboard_};
+  Standby standby_{plan_, switchboard_, stop_, console_};
 };
 
 }  // namespace

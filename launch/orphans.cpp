@@ -11,6 +11,8 @@
 #include <sstream>
 #include <thread>
 
+#include "launch/child.h"
+
 namespace stepwell::launch {
 namespace {
 
@@ -43,8 +45,9 @@ std::vector<pid_t> Orphans::kill_all() const {
   const auto deadline = std::chrono::steady_clock::now() + kPatience;
   for (;;) {
     std::vector<pid_t> left;
+    const auto lock = Child::lock_all();
     for (const pid_t pid : children()) {
-      if (inherited_.contains(pid)) continue;
+      if (inherited_.contains(pid) || Child::any_owns(pid)) continue;
       kill(pid, SIGKILL);
       waitpid(pid, nullptr, WNOHANG);
       left.push_back(pid);

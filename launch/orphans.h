@@ -12,8 +12,8 @@ class Orphans {
  public:
   Orphans();
 
-  // Kills every descendant, frozen ones too, and returns those that would not end. Call it only
-  // while there is no Child.
+  // Kills every descendant, frozen ones too, and returns those that would not end. It spares each
+  // Child that there is, with what is still below it.
   [[nodiscard]] std::vector<pid_t> kill_all() const;
 
  private:

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "device/gpu.h"
 #include "transport/elastic_group.h"
+#include "transport/launch_calls.h"
 #include "transport/links.h"
 #include "transport/mpi/world.h"
 #include "transport/sum/sums.h"
@@ -112,6 +113,7 @@ Group Group::from_launcher(Duration timeout) {
     throw invalid("the time allowed for ranks to start must be above zero");
   }
   if (auto member = ElasticGroup::of_this_process()) return Group(std::move(member));
+  stand_by();
   const std::optional<Launcher> launcher = find_launcher(environment_variable);
   if (!launcher) return alone();
   // Only the first call waits for the other ranks. Like MPI itself, the group lasts until exit.

@@ -35,6 +35,8 @@ void check_options(const RunOptions& options) {
   require(options.steps >= 0, "the number of steps", "0 or more");
   require(checkpoint.every_steps >= 0, "checkpoint.every", "0 or more steps");
   require_time("checkpoint.every", checkpoint.every_time, 0s);
+  require(checkpoint.in_memory_steps >= 0, "checkpoint.in_memory", "0 or more steps");
+  require_time("checkpoint.in_memory", checkpoint.in_memory_time, 0s);
   require(checkpoint.shards >= 0, "checkpoint.shards", "0 (all ranks) or more");
   require(checkpoint.memory == 0 || checkpoint.memory >= 16 * kMiB, "checkpoint.memory",
           "16 MiB or more");

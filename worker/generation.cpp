@@ -28,6 +28,7 @@ void Generation::start(const Succession& succession, const std::function<void()>
     }
   }
   tensors.keep_only(lanes_ ? lanes_->own_slices() : std::nullopt);
+  inheritance_ = memory::Inheritance::open(link_);
   in_mid_run ? hand_over() : plan_saves();
 
   std::vector<std::string> side_files;
@@ -35,14 +36,25 @@ void Generation::start(const Succession& succession, const std::function<void()>
   for (const auto& [name, content] : lasting_.extras.side_files) side_files.push_back(name);
   OpenedRun opened = open_run(link_, open_store(options.location, link_.env()), roster_, tensors,
                               layout_ && layout_->has_subsets(), std::move(side_files),
-                              lasting_.before_restore, succession);
+                              lasting_.before_restore, succession, inheritance_.get());
   opened.metadata.merge(lasting_.extras.metadata);
   lasting_.extras.metadata = std::move(opened.metadata);
   lasting_.step = opened.start.step.value_or(opened.start.resumed_step.value_or(0));
   recorder_ = opened.destination.recorder;
   destination_ = std::move(opened.destination);
   if (saver_) saver_->connect(std::move(destination_));
-  if (!in_mid_run) lasting_.save_began = link_.env().clock->now();
+  owner_ = opened.start.owner;
+  if (!in_mid_run) {
+    // Or a run that often goes on from memory might never save.
+    const memory::Note note = inheritance_ ? inheritance_->note() : memory::Note{};
+    lasting_.save_began = link_.env().clock->now() - note.unsaved;
+    lasting_.saved_step = note.saved_step;
+    owes_save_ = note.saved_step > opened.start.resumed_step.value_or(0);
+    if (owes_save_ && link_.rank() == 0) {
+      link_.env().log.info("the save of step {} was cut short, so the next step is saved",
+                           note.saved_step);
+    }
+  }
   opened.setup.since_save = link_.env().clock->now() - lasting_.save_began;
   link_.mailbox().with(
       [&](Rank& rank) { rank.begin_training(opened.start, options.checkpoint.every_steps); });
@@ -61,6 +73,16 @@ void Generation::start(const Succession& succession, const std::function<void()>
 void Generation::plan_saves() {
   layout_.emplace(link_, lasting_.tensors, roster_);
   saver_.emplace(link_, lasting_.tensors, *layout_);
+  if (inheritance_) snapshots_.emplace(link_, lasting_.tensors, *layout_, roster_, *inheritance_);
+}
+
+void Generation::plan_saves_late(const std::function<CheckpointExtras()>& prepare) {
+  if (saver_) return;
+  const Doing planning(link_.mailbox(), Activity::kDeclared, "its snapshot (timeouts.save)",
+                       lasting_.options.timeouts.save);
+  prepare();
+  plan_saves();
+  saver_->connect(std::move(destination_));
 }
 
 void Generation::arrive(std::int64_t step, bool save) {
@@ -72,12 +94,18 @@ void Generation::arrive(std::int64_t step, bool save) {
     const Doing waiting(link_.mailbox(), Activity::kWaiting, "the master's decision");
     arrival = link_.mailbox().await(try_to_arrive);
   }
-  lasting_.step = step;
+  const std::int64_t before = std::exchange(lasting_.step, step);
   watch_this_thread();
   for (to_rank::Decision& decision : arrival->decisions) {
     if (!decision.split.empty()) lanes_->set_split(std::move(decision.split));
   }
-  if (save || arrival->save) this->save();
+  save = std::exchange(owes_save_, false) || save || arrival->save;
+  if (save) lasting_.saved_step = step;
+  if (inheritance_) {
+    snapshot_into_memory(memory::Snapshotter::is_due(lasting_.options.checkpoint, before, step,
+                                                     !arrival->decisions.empty()));
+  }
+  if (save) this->save();
   step_began_ = link_.env().clock->now();
 }
 
@@ -101,27 +129,41 @@ void Generation::watch_this_thread() {
 }
 
 template <typename Work>
-void Generation::pause_for_save(Work work) {
+void Generation::pause_for_save(Work work, bool for_memory) {
   if (recorder_) recorder_->begin_save_pause();
   work();
-  if (recorder_) recorder_->end_save_pause();
+  if (recorder_) recorder_->end_save_pause(for_memory);
+}
+
+void Generation::snapshot_into_memory(bool due) {
+  const bool checks_fit = !std::exchange(has_arrived_, true) && snapshots_;
+  if (!checks_fit && !due) return;
+  bool prepared = false;
+  const auto prepare = [&] {
+    if (!std::exchange(prepared, true) && lasting_.before_save) lasting_.before_save();
+    return CheckpointExtras{link_.rank() == 0 ? lasting_.extras.metadata : Settings{}};
+  };
+  const auto work = [&] {
+    if (checks_fit) snapshots_->check_fit(prepare);
+    if (!due) return;
+    plan_saves_late(prepare);
+    memory::Note note{lasting_.saved_step, link_.env().clock->now() - lasting_.save_began};
+    if (recorder_) note.set_points(recorder_->unstored_points());
+    snapshots_->take({lasting_.step, owner_}, prepare, note);
+  };
+  pause_for_save(work, true);
 }
 
 void Generation::save() {
   bool prepared = false;
   const auto prepare = [&] {
+    lasting_.saved_step = lasting_.step;
     lasting_.save_began = link_.env().clock->now();
     if (!std::exchange(prepared, true) && lasting_.before_save) lasting_.before_save();
     return link_.rank() == 0 ? lasting_.extras : CheckpointExtras{};
   };
   pause_for_save([&] {
-    if (!saver_) {
-      const Doing planning(link_.mailbox(), Activity::kDeclared, "its snapshot (timeouts.save)",
-                           lasting_.options.timeouts.save);
-      prepare();
-      plan_saves();
-      saver_->connect(std::move(destination_));
-    }
+    plan_saves_late(prepare);
     saver_->save(lasting_.step, prepare);
   });
 }
@@ -133,6 +175,7 @@ std::optional<Problem> Generation::wait_for_save() {
 
 void Generation::guard() {
   if (saver_) pause_for_save([&] { saver_->guard(); });
+  if (snapshots_) pause_for_save([&] { snapshots_->guard(); }, true);
 }
 
 void Generation::save_for_the_last_time() {
@@ -161,6 +204,7 @@ Outcome Generation::finish(bool with_save) {
   const std::int64_t step = lasting_.step;
   mailbox.with(&Rank::leave_loop);
   meet_at_the_end();
+  if (snapshots_) snapshots_->settle();
   if (with_save) {
     save_for_the_last_time();
   } else if (const std::optional<Problem> problem = wait_for_save()) {
@@ -173,6 +217,7 @@ Outcome Generation::finish(bool with_save) {
                       "closing the run (timeouts.save)", lasting_.options.timeouts.save);
   if (link_.rank() == 0) {
     using End = RunHistory::Job::End;
+    if (inheritance_) inheritance_->drop();
     recorder_->close(stopped ? End::kStopped : End::kCompleted, step, "");
     recorder_->flush();
     link_.master().finish(outcome, step);
@@ -199,6 +244,7 @@ Error Generation::fail(const Error& error, bool blame_this_rank) {
   if (lanes_) lanes_->abandon();
   // The caller may go on to change or free its tensors, and the save in flight may still land.
   if (saver_) saver_->let_go();
+  if (snapshots_) snapshots_->let_go();
   if (failure.code() == ErrorCode::kRankFailed) group_.communicator().mark_broken();
   return failure;
 }

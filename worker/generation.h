@@ -1,6 +1,7 @@
 #pragma once
 
 #include "worker/lane_loop.h"
+#include "worker/memory/snapshotter.h"
 #include "worker/saving/saver.h"
 #include "worker/startup/open_run.h"
 
@@ -19,7 +20,8 @@ struct LastingState : RankContext {
   std::function<void()> before_save;
   BeforeRestore before_restore;
   std::int64_t step = 0;
-  bool stop_agreed = false;  // by an earlier generation
+  bool stop_agreed = false;     // by an earlier generation
+  std::int64_t saved_step = 0;  // of the newest save that was begun
   Instant save_began = std::chrono::steady_clock::now();
 };
 
@@ -54,8 +56,10 @@ class Generation {
 
  private:
   template <typename Work>
-  void pause_for_save(Work work);
+  void pause_for_save(Work work, bool for_memory = false);
   void plan_saves();
+  void plan_saves_late(const std::function<CheckpointExtras()>& prepare);
+  void snapshot_into_memory(bool due);
   void watch_this_thread();
   void save_for_the_last_time();
   void meet_at_the_end();
@@ -67,6 +71,11 @@ class Generation {
   std::optional<LaneLoop> lanes_;
   std::optional<Layout> layout_;
   std::optional<Saver> saver_;
+  std::unique_ptr<memory::Inheritance> inheritance_;  // with `in_memory`
+  std::optional<memory::Snapshotter> snapshots_;      // likewise, once there is a saver
+  std::string owner_;
+  bool owes_save_ = false;
+  bool has_arrived_ = false;
   SaveDestination destination_;  // until there is a saver
   std::shared_ptr<Recorder> recorder_;
   Instant step_began_;

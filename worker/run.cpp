@@ -1,6 +1,7 @@
 #include <stepwell/run.h>
 
 #include "base/error.h"
+#include "transport/launch_calls.h"
 #include "worker/check_options.h"
 #include "worker/generation.h"
 #include "worker/launcher.h"
@@ -13,6 +14,7 @@ constexpr std::size_t kMaxKeyBytes = 1024;
 constexpr std::size_t kMaxMetadataBytes = 16 * kMiB;
 
 RunOptions checked(RunOptions options) {
+  stand_by();
   check_options(options);
   // A bad location is the same on every rank, and needs no connection to be refused.
   (void)open_store(options.location, Env::system(options.log));

@@ -188,6 +188,8 @@ typedef struct stepwell_run_options {
   int64_t audit_steps;
 
   int64_t elastic; /* the group's rank and size then change */
+  int64_t in_memory_steps;
+  double in_memory_time;
 } stepwell_run_options;
 
 typedef struct stepwell_lane {

@@ -12,6 +12,7 @@
 #include "python/binding/calls.h"
 #include "python/binding/values.h"
 #include "transport/control/interfaces.h"
+#include "transport/launch_calls.h"
 #include "worker/inspection/python_stacks.h"
 
 namespace stepwell::python {
@@ -43,6 +44,7 @@ void bind_signals(nb::module_& module) {
       .def("close", &Signals::close);
   module.def("parse_signal", &parse_signal);
   module.def("obey_only", &obey_only);
+  module.def("stand_by", [] { Call::run([] { stand_by(); }); });
 }
 
 // The order of an epoch's samples, as 32-bit numbers. The built-in model has the same.

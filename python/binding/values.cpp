@@ -83,6 +83,8 @@ RunOptions run_options_of(const nb::dict& options) {
   take(options, "steps", run.steps);
   take(options, "every_steps", run.checkpoint.every_steps);
   take(options, "every_time", run.checkpoint.every_time);
+  take(options, "in_memory_steps", run.checkpoint.in_memory_steps);
+  take(options, "in_memory_time", run.checkpoint.in_memory_time);
   take(options, "shards", run.checkpoint.shards);
   take(options, "memory", run.checkpoint.memory);
   take(options, "copies", run.checkpoint.copies);

@@ -1,6 +1,7 @@
 """Finds this process's fellow ranks, whatever started them."""
 
 import functools
+import importlib
 import json
 import os
 import sys
@@ -45,9 +46,20 @@ def refuse_own_collectives() -> None:
         )
 
 
+def stand_by() -> None:
+    """In a job that `launch --standby` has started ahead of time, waits until it is needed."""
+    if "STEPWELL_STANDBY" not in os.environ:
+        return
+    if "torch" in sys.modules:
+        importlib.import_module("torch._dynamo")  # or the first optimizer takes seconds to do so
+    _core.stand_by()
+    os.environ.pop("STEPWELL_STANDBY", None)
+
+
 def world() -> _core.Group:
     """All ranks make their first call together."""
     global _world
+    stand_by()
     _tell_launch_of_a_hanging_exit()
     if _world is not None:
         return _world

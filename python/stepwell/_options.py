@@ -71,16 +71,16 @@ def numbers_of(values: Mapping[str, SupportsFloat]) -> dict[str, float]:
     return converted
 
 
-def interval(every: int | str | timedelta | None) -> tuple[_core.Length | None, int]:
+def interval(what: str, every: int | str | timedelta | None) -> tuple[_core.Length | None, int]:
     """How often to save: as a number of steps or epochs, and in nanoseconds."""
     if every is None:
         return None, 0
     if not isinstance(every, str | timedelta):
-        every = str(min(whole("every", every, 1), 10**15))  # the longest that a run can be
+        every = str(min(whole(what, every, 1), 10**15))  # the longest that a run can be
     length = _core.parse_length(every.strip().lower()) if isinstance(every, str) else None
-    time = length.nanoseconds if length else nanoseconds("every", every)
+    time = length.nanoseconds if length else nanoseconds(what, every)
     if not time and not (length and length.in_steps(1)):
-        raise InvalidError("every must be above 0, such as 500, '1 epoch' or '10 min'")
+        raise InvalidError(f"{what} must be above 0, such as 500, '1 epoch' or '10 min'")
     return length, time
 
 

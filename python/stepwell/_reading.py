@@ -182,6 +182,7 @@ class Reader:
     """Looks at a run without owning it. Each call sees the run as it is then."""
 
     def __init__(self, location: Location | None = None, *, name: str | None = None) -> None:
+        _core.stand_by()  # or a standby would act on what the run held when it was started
         self._opened = encode_location(location), _evaluator(name)
         self._cores = {os.getpid(): _core.Reader(*self._opened)}
 

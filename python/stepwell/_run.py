@@ -52,6 +52,7 @@ class Run:
         location: Location | None = None,
         *,
         every: int | str | timedelta | None = "10 min",
+        in_memory: int | str | timedelta | None = None,
         keep: Keep | None = None,
         config: object = None,
         may_change: Sequence[str] = (),
@@ -79,7 +80,8 @@ class Run:
         if compare not in ("sample", "all"):
             raise InvalidError(f"compare must be 'sample' or 'all', not {compare!r}")
         signals = [_core.parse_signal(str(one)) for one in _listed(stop_signals)]
-        self._every, every_time = interval(every)
+        self._every, every_time = interval("every", every)
+        self._in_memory, in_memory_time = interval("in_memory", in_memory)
         self._versions = {name: str(version) for name, version in (versions or {}).items()}
         self._allow_nan = allow_nan
         self._overlap = overlap
@@ -93,6 +95,7 @@ class Run:
             "allow_change": bool(allow_change),
             "takeover": bool(takeover),
             "every_time": every_time,
+            "in_memory_time": in_memory_time,
             "max_time": nanoseconds("max_time", max_time),
             "stop_signals": signals,
             "shards": 0 if shards == "all" else whole("shards", shards, 1),
@@ -122,6 +125,7 @@ class Run:
         self._must_track: list[Batches] = []
         self._config = None if config is None else self._remember(config, _listed(may_change))
 
+        _group.stand_by()
         if name := os.environ.get("STEPWELL_STOP_SIGNAL"):
             signals = [*signals, _core.parse_signal(name)]
         _workers.stop_signals.update(signals)
@@ -205,6 +209,8 @@ class Run:
             self._hand_over_extras()
             self._tracker.start(core, self._overlap)
             self._tenure.begin_training()
+            # As after going on from memory.
+            self._unsaved_steps = core.step() > (core.published_step() or 0)
             # The checkpoint's has replaced it.
             if self._config is not None:
                 core.set_metadata("config", self._config)
@@ -251,7 +257,7 @@ class Run:
             raise InvalidError("track the Batches of the lanes, as in run.track(data=batches)")
         if self._options["elastic"]:
             _group.refuse_own_collectives()
-        by_epochs = self._every and self._every.epochs
+        by_epochs = any(length and length.epochs for length in (self._every, self._in_memory))
         if by_epochs and len(batches) != 1:
             raise InvalidError(
                 "to save by epochs, track one stepwell.Batches; or give a step count"
@@ -260,6 +266,7 @@ class Run:
         return {
             "steps": self._total,
             "every_steps": self._every.in_steps(per_epoch) if self._every else 0,
+            "in_memory_steps": self._in_memory.in_steps(per_epoch) if self._in_memory else 0,
             "versions": self._tracker.versions() | self._versions,
         }
 

@@ -36,6 +36,8 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
         super().__init__()
         if "every" in options:
             raise InvalidError("Checkpoints saves every epoch; leave `every` out, and set `keep`")
+        if options.pop("in_memory", None) is not None:
+            _core.warn("in_memory has no effect: Keras resumes only at an epoch, and each is saved")
         _compare_keras()
         self.__stepwell = _Adapter(
             location,

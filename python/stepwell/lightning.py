@@ -38,6 +38,11 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         super().__init__()
         if "every" in options:
             raise InvalidError("ModelCheckpoint says when Lightning saves; leave `every` out")
+        if options.get("in_memory") is not None:
+            raise UnsupportedError(
+                "Lightning hands its state over only when it saves, so leave `in_memory` out, and "
+                "let ModelCheckpoint save more often"
+            )
         _watch_trainers()
         self.__stepwell = LightningRun(location, options)
 

@@ -24,6 +24,7 @@ __all__ = ["Lane", "Lanes", "init_process_group", "protect_worker"]
 
 def init_process_group(backend: str | None = None) -> torch.device:
     """Sets up torch.distributed under any launcher, or alone, and returns this rank's device."""
+    _group.stand_by()
     torchrun = _group.started_by_torchrun()
     group = None if torchrun else _group.world()
     local_rank = group.local_rank if group else int(os.environ.get("LOCAL_RANK", "0"))

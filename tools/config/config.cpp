@@ -25,7 +25,7 @@ constexpr auto kKeys = std::to_array<std::string_view>({
     "train.threads", "train.elastic", "train.audit",
     "train.max_time", "train.stop_signal",
     "checkpoint.every", "checkpoint.shards", "checkpoint.max_failures", "checkpoint.retry_after",
-    "checkpoint.compare", "checkpoint.memory", "checkpoint.copies",
+    "checkpoint.compare", "checkpoint.memory", "checkpoint.copies", "checkpoint.in_memory",
     "keep.last", "keep.every", "keep.best.metric", "keep.best.mode", "keep.best.evaluator",
     "keep.evaluators", "keep.unscored", "keep.grace",
     "timeouts.rank", "timeouts.owner", "timeouts.start", "timeouts.save", "timeouts.writer",
@@ -155,6 +155,8 @@ void read_checkpoint(Fields& fields, Config& config) {
   if (config.save_every.in_steps(1) == 0 && config.save_every.time == 0s) {
     throw fields.error("checkpoint.every", "must be above 0, such as 500 steps, 1 epoch or 10 min");
   }
+  if (fields.has("checkpoint.in_memory"))
+    fields.length("checkpoint.in_memory", config.in_memory, true);
   if (!fields.is("checkpoint.shards", "all"))
     fields.integer("checkpoint.shards", checkpoint.shards, 1, kBillion);
   fields.integer("checkpoint.max_failures", checkpoint.max_failures, 1, kBillion);
@@ -259,6 +261,8 @@ RunOptions run_options(const Config& config, std::int64_t steps_per_epoch) {
   options.checkpoint.every_steps = config.save_every.in_steps(steps_per_epoch);
   options.checkpoint.every_time = config.save_every.time;
   options.gradients.audit_steps = config.audit_every.in_steps(steps_per_epoch);
+  options.checkpoint.in_memory_steps = config.in_memory.in_steps(steps_per_epoch);
+  options.checkpoint.in_memory_time = config.in_memory.time;
   options.keep.every = config.keep_every.in_steps(steps_per_epoch);
   for (const auto& [key, value] : config.resolved) {
     // Nodes may keep the same data in different places.

@@ -39,6 +39,7 @@ struct Config {
   bool cosine = false;
   Length decay_until;
   Length save_every{.epochs = 1};
+  Length in_memory{};
   Length keep_every;
   Length audit_every;
 

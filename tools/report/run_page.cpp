@@ -81,7 +81,9 @@ Html jobs_table(const std::vector<RunHistory::Job>& jobs) {
     rows += Html(
         "<tr>{}<td>{} {}</td></tr>\n",
         table_row({std::to_string(i + 1), format_time(job.began_unix_ms), job.process,
-                   std::to_string(job.ranks), fmt::format("{}–{}", job.first_step, job.last_step)}),
+                   std::to_string(job.ranks),
+                   fmt::format("{}–{}{}", job.first_step, job.last_step,
+                               job.from_memory ? ", from memory" : "")}),
         badge(look.kind, look.word),
         job.end == RunHistory::Job::End::kVanished ? "killed, cut off or replaced" : job.error);
   }

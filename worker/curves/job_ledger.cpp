@@ -38,8 +38,9 @@ void JobLedger::begin_pause(Instant now) {
   paused_at_ = now;
 }
 
-void JobLedger::end_pause(Instant now) {
+void JobLedger::end_pause(Instant now, bool for_memory) {
   advance(now);
+  if (for_memory) paused_for_memory_ += now - paused_at_.value_or(now);
   paused_at_.reset();
   calm_since_ = now;
 }
@@ -112,7 +113,8 @@ void JobLedger::describe(Instant now, JobRecord& record) const {
   JobLedger ended = *this;
   ended.advance(now);
   ended.end_stall();
-  ended.ledger_.pausing = ended.ledger_[Cause::kSavePauses].time;
+  ended.ledger_.pausing =
+      std::max(ended.ledger_[Cause::kSavePauses].time - paused_for_memory_, Duration::zero());
   if (phase_ == Cause::kTraining) ended.ledger_.mark(std::max(step_, record.job.last_step));
   record.ledger = std::move(ended.ledger_);
   record.stalls = std::move(ended.past_stalls_);

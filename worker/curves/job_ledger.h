@@ -23,7 +23,7 @@ class JobLedger {
   void begin_restoring(Instant now);
   void begin_training(std::int64_t step, Instant now);
   void begin_pause(Instant now);
-  void end_pause(Instant now);
+  void end_pause(Instant now, bool for_memory = false);
   void save_begun(std::int64_t step);
   void observe(Tick tick, Instant now);
 
@@ -47,6 +47,7 @@ class JobLedger {
   Instant counted_to_;
   Ledger::Cause phase_ = Ledger::Cause::kStartUp;
   std::optional<Instant> paused_at_;
+  Duration paused_for_memory_{0};  // says nothing about how often to save
   bool saving_ = false;
   std::int64_t step_ = 0;
   Instant stepped_at_;

@@ -20,6 +20,7 @@ constexpr std::size_t kPointsWorthWaking = 50'000;
 constexpr std::size_t kMaxWaitingPoints = 500'000;
 constexpr std::size_t kMaxCurves = 10'000;
 constexpr std::size_t kMaxNewest = 100;
+constexpr std::size_t kMaxCarriedRows = 4096;
 
 Duration write_interval(const Store& store) { return store.is_local() ? 1s : 10s; }
 
@@ -82,12 +83,23 @@ class Recorder::Shared {
     return all;
   }
 
+  // `mutex` is held.
+  [[nodiscard]] std::vector<CurveRow> unstored() const {
+    std::vector<CurveRow> newest;
+    for (const auto* rows : {&rows_, &unconfirmed}) {
+      const std::size_t count = std::min(rows->size(), kMaxCarriedRows - newest.size());
+      newest.insert(newest.begin(), rows->end() - static_cast<std::ptrdiff_t>(count), rows->end());
+    }
+    return newest;
+  }
+
   // With `settle`, also replaces what earlier jobs left past the resume when there is no point yet.
   void write_curves(bool settle) {
     std::unique_lock lock(mutex);
     if (stopped || !curves) return;
     // Rows that could not be taken still count as waiting.
     if (in_hand_.empty()) {
+      unconfirmed = unstored();
       in_hand_.swap(rows_);
       waiting_points = 0;
     }
@@ -100,7 +112,11 @@ class Recorder::Shared {
     }
     if (in_hand_.empty() && !settle && !curves_failing_) return;
     attempt("write the curves", curves_failing_, [&] { curves->write(in_hand_); });
-    if (more && !curves_failing_) write_curves(settle);
+    if (curves_failing_) return;
+    lock.lock();
+    unconfirmed.clear();
+    lock.unlock();
+    if (more) write_curves(settle);
   }
 
   void write_record(bool at_once) {
@@ -143,6 +159,7 @@ class Recorder::Shared {
   Metrics logged;
   Metrics saved;
   std::size_t waiting_points = 0;
+  std::vector<CurveRow> unconfirmed;  // the last of those that `curves` has been given
   std::uint64_t flushes_asked = 0;
   std::uint64_t flushes_done = 0;
   bool stalled = false;
@@ -230,13 +247,24 @@ void Recorder::begin_training(const RunState& run, const std::optional<Checkpoin
     s.record.job.first_step = s.record.job.last_step = resumed ? resumed->step : 0;
     s.record.training_unix_ms = s.env.clock->unix_ms();
     s.ledger.begin_training(s.record.job.first_step, s.env.clock->now());
-    s.curves.emplace(s.store, s.env, s.name.number, s.name.owner, resumed);
+    s.curves.emplace(s.store, s.env, s.name.number, s.name.owner, resumed, s.unconfirmed);
   }
   const auto last_good = resumed ? last_good_score(run, *resumed, s.past.is_copy) : std::nullopt;
   thread_.post([shared = shared_, last_good] {
     shared->write_record(true);
     if (last_good) shared->undo_scores(*last_good);
   });
+}
+
+std::vector<CurveRow> Recorder::unstored_points() const {
+  const std::lock_guard lock(shared_->mutex);
+  return shared_->unstored();
+}
+
+void Recorder::go_on_from_memory(std::vector<CurveRow> points) {
+  const std::lock_guard lock(shared_->mutex);
+  shared_->record.job.from_memory = true;
+  shared_->unconfirmed = std::move(points);
 }
 
 void Recorder::log(std::int64_t step, Metrics values) {
@@ -275,11 +303,11 @@ void Recorder::begin_save_pause() {
   shared_->ledger.begin_pause(shared_->paused_at);
 }
 
-void Recorder::end_save_pause() {
+void Recorder::end_save_pause(bool for_memory) {
   const std::lock_guard lock(shared_->mutex);
   const Instant now = shared_->env.clock->now();
   shared_->record.time.lost_to_saves += now - shared_->paused_at;
-  if (!shared_->ended_at) shared_->ledger.end_pause(now);
+  if (!shared_->ended_at) shared_->ledger.end_pause(now, for_memory);
 }
 
 std::optional<RunStatus::Stall> Recorder::observe(JobLedger::Tick tick,

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "base/checkpoint_id.h"
+#include "storage/run/curves/event_file.h"
 #include "storage/run/curves/job_record.h"
 #include "storage/run/log/run_state.h"
 #include "worker/curves/job_ledger.h"
@@ -31,6 +32,11 @@ class Recorder {
   void begin_restoring();
   void begin_training(const RunState& run, const std::optional<CheckpointId>& resumed);
 
+  // A snapshot in memory takes the newest points along that may not be stored yet, and a job that
+  // goes on from it hands them back before `begin_training`.
+  [[nodiscard]] std::vector<CurveRow> unstored_points() const;
+  void go_on_from_memory(std::vector<CurveRow> points);
+
   void log(std::int64_t step, Metrics values);
 
   // A save begins. Takes those of its metrics that the job does not log itself.
@@ -38,7 +44,7 @@ class Recorder {
 
   // Around the time that the training thread gives to saving.
   void begin_save_pause();
-  void end_save_pause();
+  void end_save_pause(bool for_memory = false);
 
   // Returns the stall as it is recorded, if there is one.
   std::optional<RunStatus::Stall> observe(JobLedger::Tick tick, const std::string& save_error);

@@ -19,39 +19,7 @@ void release_copies_of(std::size_t report_bytes) {
   if (report_bytes >= 16 * kMiB) malloc_trim(0);
 }
 
-Problem current_problem() {
-  const Error error = current_error();
-  return {error.code(), error.what()};
-}
-
 }  // namespace
-
-// Shared with the thread that writes the snapshot.
-struct Saver::Shards {
-  Snapshot snapshot;
-  std::optional<GpuCopier> gpu{};
-
-  to_master::ShardsWritten write(Store& store, const CheckpointId& id,
-                                 const CheckpointExtras& extras, bool last_was_published) {
-    to_master::ShardsWritten result;
-    try {
-      if (gpu) gpu->finish();
-    } catch (...) {
-      // A GPU does not recover within a process, and may yet write into the buffer.
-      result.fatal = true;
-      result.problem = current_problem();
-      return result;
-    }
-    try {
-      result.report = snapshot.write(store, id, extras, last_was_published);
-    } catch (...) {
-      const std::optional<Error>& nan = snapshot.nan();
-      result.fatal = nan.has_value();
-      result.problem = nan ? Problem{nan->code(), nan->what()} : current_problem();
-    }
-    return result;
-  }
-};
 
 // The elected writer's work, on a thread of its own so that a stall there holds up no shard.
 class Saver::Publisher {
@@ -105,40 +73,16 @@ Saver::Saver(RankLink& link, const TrackedState& state, Layout& layout)
     : link_(link),
       state_(state),
       layout_(layout),
-      planned_version_(layout.version()),
       bytes_at_start_(state.bytes()),
-      sample_(state.all(), link.size(), link.options().checkpoint, layout.duties().compared),
-      shards_(new Shards{Snapshot(state, layout.duties(), link.rank(), link.size(), link.options(),
-                                  link.env().log)}) {
-  prepare_gpu();
-}
-
-void Saver::prepare_gpu() {
-  if (!state_.device().is_gpu()) return;
-  if (!shards_->gpu) shards_->gpu.emplace(state_.device(), link_.options().timeouts.save);
-  shards_->gpu->reserve(sample_.gpu_bytes());
-}
-
-void Saver::let_go() const noexcept {
-  if (deferred_) deferred_->finish();
-  shards_->snapshot.let_go();
-  if (shards_->gpu) shards_->gpu->let_go();
-}
-
-void Saver::guard() {
-  guard_seen_ = true;
-  if (deferred_) std::exchange(deferred_, nullptr)->finish();
-  if (!shards_->gpu) return;
-  shards_->gpu->guard(state_.stream(), [&] { link_.mailbox().throw_if_failed(); });
-}
+      capturer_(link, state, layout, link.options(), Snapshot::Buffer::kOwn) {}
 
 void Saver::connect(SaveDestination destination) {
   destination_ = std::move(destination);
   // Restoring may have brought more to save, such as an optimizer's state.
   layout_.agree();
-  if (state_.bytes() > bytes_at_start_) shards_->snapshot.retarget(layout_.duties());
-  shards_->snapshot.note_start();
-  shard_thread_.post(shards_->snapshot.warming_up());
+  if (state_.bytes() > bytes_at_start_) capturer_.snapshot().retarget(layout_.duties());
+  capturer_.snapshot().note_start();
+  shard_thread_.post(capturer_.snapshot().warming_up());
   link_.when_elected([publisher = std::make_shared<Publisher>(link_, destination_)](
                          to_rank::Elected elected) { publisher->publish(std::move(elected)); });
 }
@@ -164,22 +108,14 @@ void Saver::wait_for_earlier_save(std::int64_t step) {
   settle();
 }
 
-void Saver::follow_changes() {
-  if (std::exchange(planned_version_, layout_.version()) == layout_.version()) return;
-  const Duties duties = layout_.duties();
-  sample_ = ReplicaSample(state_.all(), link_.size(), link_.options().checkpoint, duties.compared);
-  shards_->snapshot.retarget(duties);
-  prepare_gpu();
-}
-
 void Saver::save(std::int64_t step, const std::function<CheckpointExtras()>& prepare) {
   wait_for_earlier_save(step);
   link_.mailbox().throw_if_failed();
   if (link_.mailbox().with(&Rank::published_step) == step) return;
   start_save(prepare);
-  if (!shards_->snapshot.streams()) return;
+  if (!capturer_.snapshot().streams()) return;
   settle();
-  shards_->snapshot.let_go();
+  capturer_.snapshot().let_go();
 }
 
 void Saver::start_save(const std::function<CheckpointExtras()>& prepare) {
@@ -209,41 +145,15 @@ void Saver::start_save(const std::function<CheckpointExtras()>& prepare) {
 
 void Saver::snapshot_and_write(const Rank::Save& save, CheckpointExtras extras) {
   const auto& [number, id] = save.begun;
-  follow_changes();
-  Snapshot::Left left = shards_->snapshot.capture(save.writer, guard_seen_);
-  // Starting from the owner's token, a job that restarts often does not sample the same windows.
-  const std::uint64_t turn = (hash_text(id.owner).low >> 1U) + static_cast<std::uint64_t>(number);
-  std::vector<ReplicaSample::Late> windows;
-  const auto hashes = std::make_shared<ReplicaSample::Hashes>(
-      sample_.hashes(turn, guard_seen_ ? &windows : nullptr));
-  const std::size_t jobs = left.guarded.size() + windows.size();
-  deferred_ = std::make_shared<SharedWork>(
-      jobs,
-      [copies = std::move(left.guarded), windows = std::move(windows), hashes](std::size_t job) {
-        if (job < copies.size()) return copy_past_cache({&copies[job], 1});
-        ReplicaSample::fill_in(*hashes, windows[job - copies.size()]);
-      });
-  std::vector<ReplicaSample::Late> late;
-  if (shards_->gpu) {
-    late = sample_.add_gpu_copies(turn, shards_->gpu->spare(), left.on_gpu);
-    // A program that never calls the guard would change its tensors in mid-copy.
-    for (GpuCopy& copy : left.on_gpu) copy.guarded = copy.guarded && guard_seen_;
-    shards_->gpu->start(std::move(left.on_gpu), state_.stream(),
-                        [&] { link_.mailbox().throw_if_failed(); });
-  }
+  capturer_.follow_changes();
+  Capturer::Write write = capturer_.capture(number, id, save.writer);
   if (destination_.recorder) destination_.recorder->log_saved(id.step, extras.metrics);
-  shard_thread_.post([shards = shards_, recorder = destination_.recorder,
+  shard_thread_.post([write = std::move(write), recorder = destination_.recorder,
                       store = destination_.store, report = link_.report(), save,
-                      deferred = deferred_, hashes, late = std::move(late),
-                      extras = std::move(extras), labels = sample_.labels()]() mutable {
-    deferred->finish();
-    to_master::ShardsWritten result =
-        shards->write(*store, save.begun.id, extras, save.follows_published);
+                      extras = std::move(extras)]() mutable {
+    auto [result, explanation] = write(*store, extras, save.follows_published);
     extras = {};
     release_copies_of(result.report.size());
-    result.number = save.begun.number;
-    for (const auto& window : late) ReplicaSample::fill_in(*hashes, window);
-    ReplicaHashesByGroup explanation = ReplicaSample::digest(labels, *hashes, result);
     // Or a job killed just after this save would leave a hole in its curves.
     if (recorder) recorder->flush();
     report(std::move(result), std::move(explanation));

@@ -1,9 +1,6 @@
 #pragma once
 
-#include "worker/layout/layout.h"
-#include "worker/saving/replica_sample.h"
-#include "worker/saving/shared_work.h"
-#include "worker/saving/snapshot.h"
+#include "worker/saving/capturer.h"
 
 namespace stepwell {
 
@@ -31,31 +28,24 @@ class Saver {
   void save(std::int64_t step, const std::function<CheckpointExtras()>& prepare);
 
   // Holds changes to guarded tensors back until the newest snapshot has them.
-  void guard();
+  void guard() { capturer_.guard(); }
 
   // Waits briefly until no snapshot reads the tensors any more.
-  void let_go() const noexcept;
+  void let_go() const noexcept { capturer_.let_go(); }
 
  private:
-  struct Shards;
   class Publisher;
 
   void wait_for_earlier_save(std::int64_t step);
-  void prepare_gpu();
   void start_save(const std::function<CheckpointExtras()>& prepare);
   void snapshot_and_write(const Rank::Save& save, CheckpointExtras extras);
-  void follow_changes();
 
   RankLink& link_;
   const TrackedState& state_;
   Layout& layout_;
-  std::uint64_t planned_version_;
   const std::uint64_t bytes_at_start_;
-  ReplicaSample sample_;
-  std::shared_ptr<Shards> shards_;
-  std::shared_ptr<SharedWork> deferred_;  // what still reads guarded tensors on the CPU
+  Capturer capturer_;
   SaveDestination destination_;
-  bool guard_seen_ = false;
   Instant quiet_until_;
   TaskThread shard_thread_;
 };

@@ -44,16 +44,19 @@ std::uint64_t room_to_set_apart(const std::vector<ShardFile>& files) {
 }  // namespace
 
 Snapshot::Snapshot(const TrackedState& state, const Duties& duties, int rank, int ranks,
-                   const RunOptions& options, Logger log)
+                   const RunOptions& options, Logger log, Buffer buffer)
     : state_(state),
       rank_(rank),
       ranks_(ranks),
       options_(options.checkpoint),
       log_(std::move(log)),
+      lent_(buffer == Buffer::kLent),
       reader_(options.timeouts.save),
       writer_(copies_in_turn(options), log_) {
   retarget(duties);
 }
+
+std::uint64_t Snapshot::size() const { return room_for(files_); }
 
 void Snapshot::retarget(const Duties& duties) {
   plan_.emplace(state_.all(), duties, ranks_, options_.shards);
@@ -74,6 +77,7 @@ void Snapshot::plan_files() {
   for (std::size_t slot = 0; plan_->goes_round() && slot < plan_->shares(); ++slot) plan_for(slot);
   slot_ = static_cast<std::size_t>(rank_);
   plan_for(slot_);
+  if (lent_) return;
 
   const bool streamed = std::exchange(streams_, options_.memory > 0 && room > options_.memory);
   if (streams_ && !streamed && rank_ == 0) {
@@ -88,15 +92,14 @@ void Snapshot::plan_files() {
     buffer_ = std::make_shared<PageBuffer>(streams_ ? 0 : room, PageBuffer::FaultIn::kLater);
   }
   if (!pin_ && state_.device().is_gpu()) pin_ = pin_memory(Gpu(state_.device()), buffer_->bytes());
-  adopt(std::move(files_));
+  adopt(std::move(files_), buffer_->bytes());
 }
 
-void Snapshot::adopt(std::vector<ShardFile> files) {
+void Snapshot::adopt(std::vector<ShardFile> files, MutableBytes free) {
   files_ = std::move(files);
   images_.clear();
   gpu_copies_.clear();
   if (streams_) return;
-  MutableBytes free = buffer_->bytes();
   for (const ShardFile& file : files_) {
     STEPWELL_CHECK(file.layout.size <= free.size());
     Image& image = images_.emplace_back(Image{free.first(file.layout.size)});
@@ -127,7 +130,7 @@ Snapshot::Left Snapshot::capture(int writer, bool leave_guarded) {
   const auto slot =
       static_cast<std::size_t>(plan_->goes_round() ? (rank_ - writer + ranks_) % ranks_ : rank_);
   if (std::exchange(frozen_changed_, false)) plan_files();
-  if (std::exchange(slot_, slot) != slot) adopt(plan_->files(slot, frozen_));
+  if (std::exchange(slot_, slot) != slot) adopt(plan_->files(slot, frozen_), buffer_->bytes());
   if (tabled_ && rank_ == 0 && (!tiled_ || plan_->goes_round())) {
     tiled_ = plan_->tiled(plan_->goes_round() ? writer : 0);
   }

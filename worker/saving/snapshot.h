@@ -12,8 +12,15 @@ namespace stepwell {
 // `write` does not touch the TrackedState, and may outlive it.
 class Snapshot {
  public:
+  enum class Buffer { kOwn, kLent };
+
   Snapshot(const TrackedState& state, const Duties& duties, int rank, int ranks,
-           const RunOptions& options, Logger log);
+           const RunOptions& options, Logger log, Buffer buffer = Buffer::kOwn);
+
+  // With kLent, each `capture` follows a `lend` of at least `size` bytes, which stay until `write`
+  // is done.
+  [[nodiscard]] std::uint64_t size() const;
+  void lend(MutableBytes buffer) { adopt(std::move(files_), buffer); }
 
   [[nodiscard]] bool streams() const { return streams_; }
 
@@ -58,7 +65,7 @@ class Snapshot {
   };
 
   void plan_files();
-  void adopt(std::vector<ShardFile> files);
+  void adopt(std::vector<ShardFile> files, MutableBytes free);
   void refuse_nan(const ShardFile& file, std::uint64_t offset, Bytes block);
 
   const TrackedState& state_;
@@ -66,6 +73,7 @@ class Snapshot {
   const int ranks_;
   const CheckpointOptions options_;
   const Logger log_;
+  const bool lent_;
   std::optional<ShardPlan> plan_;
   TensorReader reader_;
   FileWriter writer_;

@@ -28,7 +28,7 @@ class Opening {
  public:
   Opening(RankLink& link, std::shared_ptr<Store> store, const Roster& roster,
           const TrackedState& state, bool subsets, const BeforeRestore& before_restore,
-          const Succession& succession)
+          const Succession& succession, memory::Inheritance* inheritance)
       : link_(link),
         options_(link.options()),
         env_(link.env()),
@@ -36,7 +36,8 @@ class Opening {
         state_(state),
         subsets_(subsets),
         before_restore_(before_restore),
-        succession_(succession) {
+        succession_(succession),
+        inheritance_(inheritance) {
     opened_.destination.store = std::move(store);
   }
 
@@ -86,6 +87,7 @@ class Opening {
                        roster_.name(0), store->url(""));
     }
     const bool is_new = before.run_id.empty();
+    const bool is_copy = before.is_copy();
     Recorder::Past past = Recorder::Past::of(*store, env_, before);
     const entry::Claim claim = claim_run(*store, *log_, env_, request);
     if (is_new && in_kubernetes() && is_container_storage(store->url(""))) {
@@ -98,6 +100,13 @@ class Opening {
         store, env_, std::move(past), log_->state(), options_.steps, options_.timeouts.rank);
     link_.master().own_run(store, claim, opened_.destination.recorder);
     if (starting_point_) starting_point_->plan(log_->state());
+    if (inheritance_ != nullptr) {
+      const bool rolls_back = starting_point_ && starting_point_->starts_anew(log_->state());
+      inheritance_->claimed(store->url(""), log_->state(),
+                            is_copy      ? "the run there is a copy now"
+                            : rolls_back ? "the job was asked to start elsewhere"
+                                         : "");
+    }
     return {log_->state().run_id, claim.owner, store->url("")};
   }
 
@@ -136,6 +145,7 @@ class Opening {
 
   // No `resume` is logged, so the checkpoints so far stay in line.
   void go_on_from(std::int64_t step) {
+    if (inheritance_ != nullptr) inheritance_->skip();
     opened_.start.step = step;
     opened_.start.resumed_step = typed_round(link_, "regrouping", true, [&](const auto& /*all*/) {
       opened_.destination.recorder->begin_training(log_->state(), CheckpointId{.step = step});
@@ -144,8 +154,31 @@ class Opening {
     });
   }
 
+  // It logs no `resume` either.
+  bool restore_from_memory() {
+    const std::optional<memory::Inheritance::Found> found = inheritance_->find();
+    if (!found) return false;
+    const std::int64_t step = found->id.step;
+    Recorder* const recorder = opened_.destination.recorder.get();
+    if (recorder != nullptr) recorder->begin_restoring();
+    const std::string damage = load({found->id, found->manifest_hash}, {found->store});
+    inheritance_->calls()->hang_up();
+    // The state is half overwritten, so only another start can turn to storage.
+    if (!damage.empty()) throw Error(ErrorCode::kFailed, damage);
+    opened_.start.step = step;
+    opened_.start.resumed_step = found->published_step;
+    typed_round(link_, "restoring", true, [&](const auto& /*all*/) {
+      recorder->go_on_from_memory(inheritance_->note().points_up_to(step));
+      recorder->begin_training(log_->state(), found->id);
+      env_.log.info("resumed from step {} (from memory)", step);
+      return true;
+    });
+    return true;
+  }
+
   // Each round carries the ranks' damage reports on one candidate, and names the next, if any.
   void restore() {
+    if (inheritance_ != nullptr && restore_from_memory()) return;
     std::optional<Candidate> tried;
     std::string damage;
     while (const auto next = typed_round(link_, "restoring", damage, [&](const auto& reports) {
@@ -153,7 +186,7 @@ class Opening {
            })) {
       if (link_.rank() == 0) opened_.destination.recorder->begin_restoring();
       tried = next;
-      damage = load(*next);
+      damage = load(*next, reach(*next));
     }
     const auto resumed =
         tried && tried->other_run.empty() ? std::optional(tried->id) : std::nullopt;
@@ -179,9 +212,9 @@ class Opening {
 
   // Returns the damage that it found. Any other failure ends the job, since a checkpoint that
   // could not be read may be perfectly good.
-  std::string load(const Candidate& candidate) {
+  std::string load(const Candidate& candidate, StoreAccess access) {
     const bool own = candidate.other_run.empty();
-    SharedRestore restore(link_, reach(candidate));
+    SharedRestore restore(link_, std::move(access));
     JointFit joint_fit(link_);
     std::string damage;
     try {
@@ -241,6 +274,7 @@ class Opening {
   const bool subsets_;
   const BeforeRestore& before_restore_;
   const Succession& succession_;
+  memory::Inheritance* const inheritance_;
   OpenedRun opened_;
   StoreView own_;
   StoreAccess own_access_;
@@ -254,8 +288,10 @@ class Opening {
 
 OpenedRun open_run(RankLink& link, std::shared_ptr<Store> store, const Roster& roster,
                    const TrackedState& state, bool subsets, std::vector<std::string> side_files,
-                   const BeforeRestore& before_restore, const Succession& succession) {
-  return Opening(link, std::move(store), roster, state, subsets, before_restore, succession)
+                   const BeforeRestore& before_restore, const Succession& succession,
+                   memory::Inheritance* inheritance) {
+  return Opening(link, std::move(store), roster, state, subsets, before_restore, succession,
+                 inheritance)
       .open(std::move(side_files));
 }
 

@@ -27,6 +27,11 @@ class StartingPoint {
   // Once the run is claimed, when nobody else can publish.
   void plan(const RunState& state);
 
+  // After `plan`: whether `from` asks for something else than what the last job went on from.
+  [[nodiscard]] bool starts_anew(const RunState& state) const {
+    return using_from_ && (!other_store_ || state.last_from != from_ || !restarted_);
+  }
+
   // Null for a new run.
   [[nodiscard]] const Candidate* candidate() const;
   [[nodiscard]] const std::shared_ptr<Store>& other_store() const { return other_store_; }

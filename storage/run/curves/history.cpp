@@ -62,6 +62,8 @@ class Chronicle {
     RunHistory::Job& job = place->second.second;
     job.last_seen_unix_ms = std::max(job.last_seen_unix_ms, told.last_seen_unix_ms);
     job.last_step = std::max(job.last_step, told.last_step);
+    job.from_memory = told.from_memory;
+    if (told.from_memory) job.first_step = told.first_step;
     if (is_new && job.end == End::kRunning) job.end = End::kVanished;
     if (job.end == End::kVanished && told.end == End::kFailed) {
       job.end = told.end;

@@ -32,6 +32,7 @@ struct RunHistory {
     std::int64_t last_step = 0;
     End end = End::kVanished;  // killed, cut off or replaced, unless it said otherwise
     std::string error;
+    bool from_memory = false;  // it went on from a snapshot, and not from a checkpoint
   };
   struct Save {
     enum class Fate { kKept, kRetired, kPassedOver, kFailed };

@@ -32,7 +32,8 @@ JobRecord decode_job(const Fields& in) {
                            .first_step = in.integer("first_step"),
                            .last_step = in.integer("step"),
                            .end = static_cast<JobEnd>(end),
-                           .error = in.text("error")},
+                           .error = in.text("error"),
+                           .from_memory = in.flag("from_memory")},
                    .steps = in.integer("steps"),
                    .training_unix_ms = in.has("training_ms")
                                            ? std::optional(in.integer("training_ms"))
@@ -143,6 +144,7 @@ void write_job_record(Store& store, const JobName& name, const JobRecord& record
   if (record.training_unix_ms) out["training_ms"] = *record.training_unix_ms;
   out["time_ms"] = job.last_seen_unix_ms;
   out["first_step"] = job.first_step;
+  if (job.from_memory) out["from_memory"] = true;
   out["step"] = job.last_step;
   out["steps"] = std::min(record.steps, Fields::kLargest);
   out["outcome"] = std::string(kEndNames.at(static_cast<std::size_t>(job.end)));
@@ -248,7 +250,9 @@ void inherit(JobRecord& record, const JobRecord& earlier, const LatestSave& late
   time.restarts = earlier.time.restarts + 1;
   if (!ended_cleanly(earlier)) {
     const std::int64_t lost_since =
-        std::max(latest.unix_ms, earlier.training_unix_ms.value_or(job.last_seen_unix_ms));
+        record.job.from_memory
+            ? job.last_seen_unix_ms
+            : std::max(latest.unix_ms, earlier.training_unix_ms.value_or(job.last_seen_unix_ms));
     time.total += time_between(job.last_seen_unix_ms, began_unix_ms);
     time.lost_to_restarts += time_between(lost_since, began_unix_ms);
   }

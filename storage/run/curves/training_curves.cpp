@@ -51,11 +51,13 @@ CurveTable points_to_repeat(Store& store, const std::vector<EventFile>& files, s
 }  // namespace
 
 TrainingCurves::TrainingCurves(std::shared_ptr<Store> store, Env env, std::int64_t job,
-                               std::string owner, std::optional<CheckpointId> resumed)
+                               std::string owner, std::optional<CheckpointId> resumed,
+                               std::vector<CurveRow> carried)
     : store_(std::move(store)),
       env_(std::move(env)),
       source_{job, std::move(owner)},
-      resumed_(std::move(resumed)) {}
+      resumed_(std::move(resumed)),
+      carried_(std::move(carried)) {}
 
 CurveTable TrainingCurves::take_over(bool has_rows) {
   std::vector<EventFile> files;
@@ -66,6 +68,7 @@ CurveTable TrainingCurves::take_over(bool has_rows) {
 
   CurveTable repeated;
   source_.from = resumed_ ? resumed_->step : 0;
+  for (const CurveRow& row : carried_) source_.from = std::min(source_.from, row.step);
   if (resumed_) {
     // The files up to those of the checkpoint's own job show the way that led to it.
     auto later =
@@ -81,6 +84,7 @@ CurveTable TrainingCurves::take_over(bool has_rows) {
                                 std::move(stale), source_.from);
   }
   writer_.emplace(store_, env_, std::string(kTrainingFolder), source_);
+  for (CurveRow& row : std::exchange(carried_, {})) merge_row(repeated, std::move(row));
   return repeated;
 }
 
@@ -104,7 +108,7 @@ void TrainingCurves::write(std::vector<CurveRow>& rows) {
   if (writer_) {
     writer_->flush();
   } else {
-    table = take_over(!rows.empty());
+    table = take_over(!rows.empty() || !carried_.empty());
     if (!writer_) return;
   }
   for (CurveRow& row : rows) {

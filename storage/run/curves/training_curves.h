@@ -9,8 +9,9 @@ namespace stepwell {
 // For one thread.
 class TrainingCurves {
  public:
+  // `carried` are points up to `resumed` that the job before may not have stored.
   TrainingCurves(std::shared_ptr<Store> store, Env env, std::int64_t job, std::string owner,
-                 std::optional<CheckpointId> resumed);
+                 std::optional<CheckpointId> resumed, std::vector<CurveRow> carried = {});
 
   // Takes the rows out of `rows`, unless it throws first. What it has taken and could not write
   // goes with the next call.
@@ -26,6 +27,7 @@ class TrainingCurves {
   Env env_;
   EventSource source_;
   std::optional<CheckpointId> resumed_;
+  std::vector<CurveRow> carried_;
   std::optional<EventWriter> writer_;
   std::map<std::string, std::int64_t> last_steps_;  // by curve
   bool nothing_before_ = false;

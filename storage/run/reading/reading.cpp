@@ -106,6 +106,10 @@ RunStatus Reading::status() {
   Store& store = *view_->store();
   if (std::optional<JobRecord> record = read_last_job_record(store, list_jobs(store))) {
     status.time = record->time;
+    if (record->job.from_memory) {
+      status.explanation +=
+          fmt::format(" (this job went on from memory at step {})", record->job.first_step);
+    }
     if (!status.steps && record->steps > 0) status.steps = record->steps;
     if (status.metrics.empty()) status.metrics = std::move(record->metrics);
     if (status.last_error.empty()) status.last_error = std::move(record->last_error);
