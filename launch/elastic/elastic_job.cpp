@@ -272,6 +272,10 @@ void ElasticJob::note_exit(Id id, const Process& process) {
                            : status == 128 + SIGKILL && rendezvous_.has_trained()
                                ? "died"
                                : "ended with " + describe_status(status);
+  // It was given up when its connection closed, before this was known.
+  if (process.given_up && status > 128 && status != 128 + SIGKILL) {
+    console_.log().warn("that process on {} {}", process.slot.host, what);
+  }
   if (rendezvous_.finished() && rendezvous_.in_generation(id)) {
     if (status == kExitStopped && !failed_at_) status_ = status;
     if (status != 0 && status != kExitStopped) {
