@@ -342,6 +342,8 @@ void MasterLink::perform(action::Inspected& inspected) {
 
 void MasterLink::perform(action::Fail& fail) {
   if (context_.rank.regroups_after(fail.problem.code)) {
+    const std::optional<Problem> told = context_.rank.abandoned();
+    if (told && told->message == fail.problem.message) return;  // `launch` has said so
     return context_.env.log.write(LogLevel::kWarning, without_restart_advice(fail.problem.message));
   }
   context_.env.log.write(LogLevel::kError, fail.problem.message);
