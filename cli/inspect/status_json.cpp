@@ -78,6 +78,13 @@ OutputJson json_of(const RunStatus::Stall& stall) {
   return json;
 }
 
+OutputJson json_of(const RunStatus::Regroup& regroup) {
+  return {{"time", static_cast<double>(regroup.unix_ms) / 1000},
+          {"step", regroup.step},
+          {"ranks", regroup.ranks},
+          {"change", regroup.change}};
+}
+
 template <typename Item>
 OutputJson json_of_each(const std::vector<Item>& items) {
   OutputJson json = OutputJson::array();
@@ -116,7 +123,9 @@ std::string to_json(const RunStatus& status) {
                   {"ledger", status.costs ? json_of(*status.costs) : OutputJson()},
                   {"slow", json_of_each(status.slow)},
                   {"stall", status.stall ? json_of(*status.stall) : OutputJson()},
-                  {"past_stalls", json_of_each(status.past_stalls)}});
+                  {"past_stalls", json_of_each(status.past_stalls)},
+                  {"regroup_count", status.regroup_count},
+                  {"regroups", json_of_each(status.regroups)}});
 }
 
 std::string to_json(const RunStatus::Inspection& inspection) {

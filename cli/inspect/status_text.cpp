@@ -85,6 +85,16 @@ std::string rank_table(std::vector<RunStatus::Rank> ranks) {
   return "\n" + note + table(rows);
 }
 
+std::string regroup_table(const RunStatus& status) {
+  if (status.regroups.empty()) return {};
+  std::vector<TableRow> rows{{"REGROUPED", "STEP", "RANKS", "CHANGE"}};
+  for (const auto& [unix_ms, step, ranks, change] : status.regroups) {
+    rows.push_back({format_time(unix_ms), std::to_string(step), std::to_string(ranks), change});
+  }
+  const std::int64_t earlier = status.regroup_count - std::ssize(status.regroups);
+  return "\n" + table(rows) + (earlier > 0 ? fmt::format("and {} before these\n", earlier) : "");
+}
+
 std::string cost_tables(const RunStatus::Costs& costs) {
   std::vector<TableRow> rows{{"CAUSE", "TIME", "SHARE", "RANK-HOURS"}};
   for (const RunStatus::Costs::Cause& cause : costs.causes) {
@@ -145,7 +155,7 @@ std::string to_text(const RunStatus& status) {
   for (const std::string& run : status.nearby_runs) rows.push_back({"run nearby:", run});
   // A screen shows only the top, so a stall's stacks come first.
   return explanation + (status.stall ? stack_text(status.stall->found.stacks, SIZE_MAX) : "") +
-         "\n" + table(rows) + rank_table(status.ranks) +
+         "\n" + table(rows) + rank_table(status.ranks) + regroup_table(status) +
          (status.costs ? cost_tables(*status.costs) : "") + last_stall_text(status.past_stalls);
 }
 

@@ -176,6 +176,13 @@ struct RunStatus {
     std::int64_t step = 0;
     Inspection found{};
   };
+  // An elastic job went on with other ranks.
+  struct Regroup {
+    std::int64_t unix_ms = 0;
+    std::int64_t step = 0;
+    int ranks = 0;
+    std::string change;
+  };
 
   State state = State::kAbsent;
   std::string explanation;  // what is going on and what to do, in a sentence or two
@@ -203,6 +210,9 @@ struct RunStatus {
   std::vector<Slow> slow;          // as the newest job last saw them; the slowest first
   std::optional<Stall> stall;      // while the state is kStalled
   std::vector<Stall> past_stalls;  // the last few, oldest first
+
+  std::int64_t regroup_count = 0;
+  std::vector<Regroup> regroups;  // the last few, oldest first
 };
 
 struct Verification {

@@ -121,7 +121,7 @@ class Lanes:
         if not isinstance(batches, Batches):
             raise InvalidError(f"Lanes needs a stepwell.Batches, not a {type(batches).__name__}")
         self.count = whole("the number of lanes", count, 1)
-        audit_length, audit_time = interval(audit)
+        audit_length, audit_time = interval("audit", audit)
         if audit_time:
             raise InvalidError("audit takes steps or epochs, such as 100 or '1 epoch', and no time")
         self._run, self._batches = run, batches

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from support.elastic import entries, launch, members, wait_for_ranks
 from support.job import FOREVER
+from support.page import report
 from support.processes import is_alive, wait_until
 from support.program import PROGRAM
 from support.python import ENVIRONMENT, PACKAGES, SCRIPTS, start_script
@@ -46,6 +47,22 @@ def test_a_lost_rank_is_replaced_and_costs_no_bit(start, job, stepwell, location
     assert_never_restarted(process, location)
     assert entries(location, "claim")[-1]["ranks"] == 3
     stepwell.run("verify", location)
+
+
+def test_status_and_report_show_each_loss_and_return(start, job, stepwell, location):
+    process = start(2, FOREVER, "every=0", "die@0=300", "lane_time=1ms")
+    wait_for_ranks(process, 2)
+    job.stop(process)
+    status = stepwell.status(location)
+    loss, back = status["regroups"]
+    assert (loss["step"], loss["ranks"], back["ranks"]) == (300, 1, 2)
+    assert loss["change"].startswith("rank 0 (")
+    assert (status["regroup_count"], status["time"]["restarts"]) == (2, 0)
+    assert status["ledger"]["causes"]["steps_redone"]["seconds"] == 0
+    assert [host["failures"] for host in status["ledger"]["hosts"]] == [1]
+    for text in stepwell.run("status", location).stdout, report(stepwell, location).text:
+        assert loss["change"] in text
+        assert "1 rank joined" in text
 
 
 def test_launch_finds_out_that_a_job_is_elastic(job, tmp_path, location):

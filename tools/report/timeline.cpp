@@ -231,6 +231,8 @@ Look look_of(RunHistory::Job::End end) {
       return {"idle", "stopped"};
     case PastJob::End::kFailed:
       return {"bad", "failed"};
+    case PastJob::End::kRegrouped:
+      return {"idle", "regrouped"};
     case PastJob::End::kVanished:
       break;
   }

@@ -267,6 +267,19 @@ void Recorder::go_on_from_memory(std::vector<CurveRow> points) {
   shared_->unconfirmed = std::move(points);
 }
 
+void Recorder::go_on_after_regroup(const RunState& run, std::int64_t step, std::string change,
+                                   std::vector<std::string> lost_hosts) {
+  {
+    const std::lock_guard lock(shared_->mutex);
+    JobRecord& record = shared_->record;
+    record.regroup_count = 1;
+    record.regroups = {{shared_->began_unix_ms, step, record.job.ranks, change}};
+    record.job.regroup = std::move(change);
+    record.lost_hosts = std::move(lost_hosts);
+  }
+  begin_training(run, CheckpointId{.step = step});
+}
+
 void Recorder::log(std::int64_t step, Metrics values) {
   std::unique_lock lock(shared_->mutex);
   for (const auto& [name, value] : values) {

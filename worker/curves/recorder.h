@@ -37,6 +37,10 @@ class Recorder {
   [[nodiscard]] std::vector<CurveRow> unstored_points() const;
   void go_on_from_memory(std::vector<CurveRow> points);
 
+  // In place of `begin_training`.
+  void go_on_after_regroup(const RunState& run, std::int64_t step, std::string change,
+                           std::vector<std::string> lost_hosts);
+
   void log(std::int64_t step, Metrics values);
 
   // A save begins. Takes those of its metrics that the job does not log itself.

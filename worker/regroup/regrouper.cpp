@@ -180,7 +180,7 @@ void Regrouper::enter(const to_member::Plan& plan) {
   }));
   group_.move_to(plan.rank, size, ranks.one_host());
 
-  Succession succession{plan.owner, plan.succeeds};
+  Succession succession{plan.owner, plan.succeeds, {}, plan.change, plan.lost_hosts};
   if (plan.holders > 0) succession.step = plan.position.step;
   Generation& generation = generation_.emplace(ranks, lasting_);
   generation.start(succession, [&] {

@@ -148,7 +148,8 @@ class Opening {
     if (inheritance_ != nullptr) inheritance_->skip();
     opened_.start.step = step;
     opened_.start.resumed_step = typed_round(link_, "regrouping", true, [&](const auto& /*all*/) {
-      opened_.destination.recorder->begin_training(log_->state(), CheckpointId{.step = step});
+      opened_.destination.recorder->go_on_after_regroup(log_->state(), step, succession_.change,
+                                                        succession_.lost_hosts);
       const CheckpointRecord* latest = log_->state().latest();
       return latest != nullptr ? std::optional(latest->published.id.step) : std::nullopt;
     });

@@ -19,6 +19,8 @@ struct Succession {
   std::string owner{};
   std::vector<std::string> succeeds{};
   std::optional<std::int64_t> step{};  // if the ranks have the state, and restore nothing
+  std::string change{};
+  std::vector<std::string> lost_hosts{};
 };
 
 // Start-up after the handshake, on every rank: rank 0 claims the run, the others find their way to

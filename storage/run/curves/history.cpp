@@ -63,7 +63,8 @@ class Chronicle {
     job.last_seen_unix_ms = std::max(job.last_seen_unix_ms, told.last_seen_unix_ms);
     job.last_step = std::max(job.last_step, told.last_step);
     job.from_memory = told.from_memory;
-    if (told.from_memory) job.first_step = told.first_step;
+    job.regroup = told.regroup;
+    if (told.from_memory || !told.regroup.empty()) job.first_step = told.first_step;
     if (is_new && job.end == End::kRunning) job.end = End::kVanished;
     if (job.end == End::kVanished && told.end == End::kFailed) {
       job.end = told.end;
@@ -74,7 +75,13 @@ class Chronicle {
   void finish(RunHistory& history) {
     std::multimap<std::int64_t, RunHistory::Job> in_order;
     for (auto& [owner, numbered] : jobs_) in_order.insert(std::move(numbered));
-    for (auto& [number, job] : in_order) history.jobs.push_back(std::move(job));
+    for (auto& [number, job] : in_order) {
+      if (!job.regroup.empty() && !history.jobs.empty()) {
+        history.jobs.back().end = End::kRegrouped;
+        history.jobs.back().error = job.regroup;
+      }
+      history.jobs.push_back(std::move(job));
+    }
     history.saves = std::move(saves_);
   }
 

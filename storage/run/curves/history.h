@@ -22,7 +22,7 @@ struct Curve {
 // All that has happened in a run. Times are on the clocks of the hosts that wrote them.
 struct RunHistory {
   struct Job {
-    enum class End { kRunning, kCompleted, kStopped, kFailed, kVanished };
+    enum class End { kRunning, kCompleted, kStopped, kFailed, kVanished, kRegrouped };
 
     std::string process;  // "process 4711 on node07"
     int ranks = 0;
@@ -33,6 +33,7 @@ struct RunHistory {
     End end = End::kVanished;  // killed, cut off or replaced, unless it said otherwise
     std::string error;
     bool from_memory = false;  // it went on from a snapshot, and not from a checkpoint
+    std::string regroup{};  // if it is a later generation of the job before it: who left and joined
   };
   struct Save {
     enum class Fate { kKept, kRetired, kPassedOver, kFailed };

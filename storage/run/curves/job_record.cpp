@@ -33,7 +33,8 @@ JobRecord decode_job(const Fields& in) {
                            .last_step = in.integer("step"),
                            .end = static_cast<JobEnd>(end),
                            .error = in.text("error"),
-                           .from_memory = in.flag("from_memory")},
+                           .from_memory = in.flag("from_memory"),
+                           .regroup = in.text("regroup")},
                    .steps = in.integer("steps"),
                    .training_unix_ms = in.has("training_ms")
                                            ? std::optional(in.integer("training_ms"))
@@ -46,6 +47,12 @@ JobRecord decode_job(const Fields& in) {
                    .has_own_ledger = in.has("ledger")};
   if (record.has_own_ledger) record.ledger = decode_ledger(in.object("ledger"));
   for (const Json& item : in.array("stalls")) record.stalls.push_back(decode_stall(Fields(item)));
+  if (in.has("regroup_count")) record.regroup_count = in.integer("regroup_count");
+  for (const Json& item : in.array("regroups")) {
+    const Fields regroup(item);
+    record.regroups.push_back({regroup.integer("time_ms"), regroup.integer("step"),
+                               regroup.small_integer("ranks"), regroup.text("change")});
+  }
   for (const Json& item : in.array("slow")) {
     const Fields slow(item);
     record.slow.push_back({slow.text("host"), decode_ranks(slow.array("ranks")),
@@ -84,6 +91,23 @@ void inherit_ledger(JobRecord& record, const JobRecord& earlier, const LatestSav
   restart += own[Cause::kRestoring];
   if (!ended_cleanly(earlier)) all.charge(earlier.blamed, restart);
   all.append(own);
+}
+
+// No step is done again, and the failure says nothing about how often to save.
+void inherit_after_regroup(JobRecord& record, const JobRecord& earlier) {
+  const Ledger own = std::exchange(record.ledger, earlier.ledger);
+  Ledger& all = record.ledger;
+  const Duration gap = time_between(earlier.job.last_seen_unix_ms, record.job.began_unix_ms);
+  // A master that was lost had trained on since its last record.
+  const bool trained_on = record.job.first_step > earlier.job.last_step + 1;
+  const Spent between = Spent::by(earlier.job.ranks, gap);
+  all[trained_on ? Cause::kTraining : Cause::kStartUp] += between;
+  Spent lost = own[Cause::kStartUp];
+  if (!trained_on) lost += between;
+  all.charge(record.lost_hosts, lost);
+  for (const std::string& host : record.lost_hosts) ++all.hosts[host].failures;
+  all.append(own);
+  record.time.total += gap;
 }
 
 // From the totals that every release keeps. They tell nothing of restoring, stalls or slow ranks.
@@ -145,6 +169,14 @@ void write_job_record(Store& store, const JobName& name, const JobRecord& record
   out["time_ms"] = job.last_seen_unix_ms;
   out["first_step"] = job.first_step;
   if (job.from_memory) out["from_memory"] = true;
+  if (!job.regroup.empty()) out["regroup"] = job.regroup.substr(0, kMaxErrorBytes);
+  if (record.regroup_count > 0) out["regroup_count"] = record.regroup_count;
+  for (const auto& [unix_ms, step, ranks, change] : record.regroups) {
+    out["regroups"].push_back({{"time_ms", unix_ms},
+                               {"step", step},
+                               {"ranks", ranks},
+                               {"change", change.substr(0, kMaxErrorBytes)}});
+  }
   out["step"] = job.last_step;
   out["steps"] = std::min(record.steps, Fields::kLargest);
   out["outcome"] = std::string(kEndNames.at(static_cast<std::size_t>(job.end)));
@@ -247,8 +279,13 @@ void inherit(JobRecord& record, const JobRecord& earlier, const LatestSave& late
   time.lost_to_saves += earlier.time.lost_to_saves;
   time.lost_to_restarts = earlier.time.lost_to_restarts + record.ledger[Cause::kStartUp].time +
                           record.ledger[Cause::kRestoring].time;
-  time.restarts = earlier.time.restarts + 1;
-  if (!ended_cleanly(earlier)) {
+  const bool regrouped = !record.job.regroup.empty();
+  time.restarts = earlier.time.restarts + (regrouped ? 0 : 1);
+  record.regroup_count += earlier.regroup_count;
+  const std::size_t room = kMaxRegroupsInRecord - record.regroups.size();
+  const auto kept = std::span(earlier.regroups).last(std::min(earlier.regroups.size(), room));
+  record.regroups.insert(record.regroups.begin(), kept.begin(), kept.end());
+  if (!ended_cleanly(earlier) && !regrouped) {
     const std::int64_t lost_since =
         record.job.from_memory
             ? job.last_seen_unix_ms
@@ -256,7 +293,7 @@ void inherit(JobRecord& record, const JobRecord& earlier, const LatestSave& late
     time.total += time_between(job.last_seen_unix_ms, began_unix_ms);
     time.lost_to_restarts += time_between(lost_since, began_unix_ms);
   }
-  inherit_ledger(record, earlier, latest);
+  regrouped ? inherit_after_regroup(record, earlier) : inherit_ledger(record, earlier, latest);
 
   if (record.metrics.empty()) record.metrics = earlier.metrics;
   if (!earlier.stalls.empty() && record.stalls.size() < kMaxStallsInRecord) {
@@ -264,7 +301,7 @@ void inherit(JobRecord& record, const JobRecord& earlier, const LatestSave& late
   }
   if (!record.last_error.empty()) return;
   record.last_error =
-      job.end != JobEnd::kRunning
+      job.end != JobEnd::kRunning || regrouped
           ? earlier.last_error
           : fmt::format("{} was killed, cut off or replaced; it was last seen at {}", job.process,
                         format_time(job.last_seen_unix_ms));

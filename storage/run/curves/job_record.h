@@ -12,6 +12,7 @@ namespace stepwell {
 inline constexpr std::string_view kJobsFolder = "jobs";
 inline constexpr std::uint64_t kMaxJobRecordBytes = kMiB;
 inline constexpr std::size_t kMaxStallsInRecord = 8;
+inline constexpr std::size_t kMaxRegroupsInRecord = 16;
 
 struct JobName {
   std::int64_t number = 0;  // above those of the jobs before it
@@ -28,7 +29,8 @@ struct JobRecord {
   Duration loading{0};                           // its process's age at the claim; not stored
   Metrics metrics;
   std::vector<RunStatus::Slow> slow;
-  std::vector<std::string> blamed;  // the hosts that ended it, or would have if it was killed
+  std::vector<std::string> blamed;      // the hosts that ended it, or would have if it was killed
+  std::vector<std::string> lost_hosts;  // that its regroup goes on without; not stored
 
   // These cover the jobs before it too.
   RunStatus::Time time;
@@ -36,6 +38,8 @@ struct JobRecord {
   Ledger ledger;
   bool has_own_ledger = true;            // false from a release that kept none
   std::vector<RunStatus::Stall> stalls;  // its own last few, after the last of an earlier job
+  std::int64_t regroup_count = 0;
+  std::vector<RunStatus::Regroup> regroups;  // the last few
 };
 
 // The run's latest checkpoint; zeros if there is none.

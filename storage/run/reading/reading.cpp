@@ -119,6 +119,8 @@ RunStatus Reading::status() {
     const bool dead =
         status.state == RunStatus::State::kFailed || status.state == RunStatus::State::kOwnerSilent;
     status.costs = costs_of(dead ? ledger_after(*record, latest, latest.step) : record->ledger);
+    status.regroup_count = record->regroup_count;
+    status.regroups = std::move(record->regroups);
     status.slow = std::move(record->slow);
     status.past_stalls = std::move(record->stalls);
     std::erase_if(status.past_stalls, [&](const RunStatus::Stall& stall) {
