@@ -28,7 +28,7 @@ from ._torch_objects import Module, _Loading, _state_of
 from ._torch_ranges import FlatRange
 from ._torch_wrappers import plain_keys
 
-_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _ACCUMULATING = (
     "has gradients that no update has used yet, which a checkpoint cannot hold; make each step of "
@@ -236,7 +236,6 @@ class Progress(Tracked):
     def state(self, context: Context) -> Any:
         engine, names = self.value, context.tensor_names
         state = {key: getattr(engine, key) for key in _COUNTERS}
-        state["gradient_accumulation_steps"] = engine.gradient_accumulation_steps()
         if scaler := self._loss_scaler():
             state["loss_scale"] = {key: getattr(scaler, key) for key in _LOSS_SCALE}
         if scaler := self._autocast_scaler():
@@ -268,9 +267,8 @@ class Progress(Tracked):
         engine = self.value
         for key in _COUNTERS:
             setattr(engine, key, state[key])
-        # It tells the end of an update by this count.
-        if (steps := engine.gradient_accumulation_steps()) != state["gradient_accumulation_steps"]:
-            engine.micro_steps = engine.global_steps * steps
+        # It tells the end of an update by this count, and updates may now be of another length.
+        engine.micro_steps = engine.global_steps * engine.gradient_accumulation_steps()
         if scaler := self._loss_scaler():
             for key, value in state.get("loss_scale", {}).items():
                 setattr(scaler, key, value)

@@ -96,7 +96,7 @@ def kill_twice_and_resume(folder, setup, ranks=2):
     assert steps_of(folder / "killed") == [2, 4, 6]
     on_ranks(ranks, train, folder / "killed", setup, 8, None, 2)
     whole = saved_state(folder / "whole")
-    assert whole["engine"]["skipped_steps"] < 7
+    assert (setup.get("dtype") == "fp16") <= whole["engine"]["skipped_steps"] < 7
     assert_same_bits(saved_state(folder / "killed"), whole)
 
 
@@ -133,8 +133,6 @@ def test_zero_3_resumes_to_the_same_bits_and_in_another_stage_on_other_ranks(tmp
 @long
 @pytest.mark.parametrize("setup", SETUPS)
 def test_a_killed_job_resumes_to_the_same_bits(tmp_path, setup):
-    if setup.endswith("fp16") and not deepspeed.get_accelerator().is_fp16_supported():
-        pytest.skip("DeepSpeed has no fp16 on this processor")
     kill_twice_and_resume(tmp_path, SETUPS[setup], 3 if setup[0] == "2" else 2)
 
 

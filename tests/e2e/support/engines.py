@@ -14,6 +14,7 @@ from torch import nn
 
 # It would compile for minutes.
 sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+deepspeed.get_accelerator().is_fp16_supported = lambda: True  # PyTorch can emulate it
 deepspeed.utils.logger.setLevel("ERROR")
 # With their defaults, these take gigabytes.
 BUCKETS = {"reduce_bucket_size": 64, "allgather_bucket_size": 64}
