@@ -1,5 +1,8 @@
+#include <algorithm>
+
 #include "python/binding/calls.h"
 #include "python/binding/values.h"
+#include "transport/communicator.h"
 
 namespace stepwell::python {
 namespace {
@@ -29,6 +32,18 @@ Group group_from_exchange(int rank, int size, nb::callable exchange) {
   return Call::run([&] { return Group::from_exchange(rank, size, through_python); });
 }
 
+// As with a collective of the script's own, the run's master holds the deadlines.
+bool holds_on_any_rank(const Group& group, bool holds) {
+  return Call::run([&] {
+    const std::vector<std::string> all = group.communicator().all_gather(holds ? "y" : "n", [&] {
+      if (!Call::interrupted()) return;
+      group.communicator().mark_broken();
+      throw Error(ErrorCode::kFailed, "interrupted while waiting for the other ranks");
+    });
+    return std::ranges::count(all, "y") > 0;
+  });
+}
+
 void bind_group(nb::module_& module) {
   nb::class_<Group>(module, "Group")
       .def_static("alone", &Group::alone)
@@ -38,6 +53,7 @@ void bind_group(nb::module_& module) {
       .def_prop_ro("size", &Group::size)
       .def_prop_ro("local_rank", &Group::local_rank)
       .def_prop_ro("one_host", &Group::one_host)
+      .def("any", &holds_on_any_rank)
       .def("broadcast", [](const Group& group, const std::string& message) {
         return Call::run([&] { return group.broadcast(message); });
       });

@@ -23,6 +23,7 @@ from ._options import Import, Keep, Timeouts
 from ._reading import Checkpoint, CheckpointInfo, Reader, follow
 from ._reading import open as open
 from ._run import Run
+from ._streams import Streams
 from ._subsets import Subset
 from ._trials import Trial, best, top
 
@@ -50,6 +51,7 @@ __all__ = [
     "Run",
     "Stopped",
     "StorageError",
+    "Streams",
     "Subset",
     "TimedOutError",
     "Timeouts",

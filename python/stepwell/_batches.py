@@ -1,7 +1,6 @@
 """Which samples each step trains on."""
 
 import functools
-import signal
 import sys
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -18,6 +17,15 @@ Indices: TypeAlias = NDArray[np.int64]
 _ORDER_OPTIONS = frozenset(
     {"batch_sampler", "batch_size", "drop_last", "in_order", "sampler", "shuffle"}
 )
+
+
+def checked_share(share: tuple[int, int] | None) -> tuple[int, int] | None:
+    if share is None:
+        return None
+    if not isinstance(share, tuple | list) or len(share) != 2:
+        raise InvalidError(f"share must be a pair (index, count), not {share!r}")
+    count = whole("a share's count", share[1], 1)
+    return whole("a share's index", share[0], 0, count - 1), count
 
 
 class Batches:
@@ -44,11 +52,7 @@ class Batches:
         self.position = 0
         if drop_last and self.batch > self.samples:
             raise InvalidError(f"drop_last leaves no batch of {batch} in {samples} samples")
-        if share is not None:
-            if not isinstance(share, tuple | list) or len(share) != 2:
-                raise InvalidError(f"share must be a pair (index, count), not {share!r}")
-            whole("a share's index", share[0], 0, whole("a share's count", share[1], 1) - 1)
-        self._share = share
+        self._share = checked_share(share)
         self._shuffled = (-1, b"")  # an epoch and its order
 
     @property
@@ -102,12 +106,7 @@ class Batches:
                 worker_init_fn=first,
                 **{"generator": generator, **options},
             )
-            # Workers inherit the mask, which covers the time until they can protect themselves.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, _workers.stop_signals)
-            try:
-                batches = iter(loader)
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            batches = _workers.started(loader)
             # A restore moves the position.
             while self.position == position:
                 batch = next(batches)

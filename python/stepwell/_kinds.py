@@ -16,6 +16,7 @@ KINDS = {
     "accelerate": "._accelerate_objects",
     "deepspeed": "._deepspeed_objects",
     "torchdata.stateful_dataloader": "._torchdata_objects",
+    "datasets.iterable_dataset": "._datasets_objects",
     "torch": "._torch_objects",
 }
 

@@ -48,6 +48,7 @@ class Context:
     rank: int = 0
     ranks: int = 1
     tracked: dict[str, Any] = dataclasses.field(default_factory=dict)  # by name; none in a reader
+    has_trained: bool = False  # before the run was started, by its first save
     # Tracked modules note their tensors' names by id, for the optimizers.
     tensor_names: dict[int, str] = dataclasses.field(default_factory=dict)
     parameters: set[int] = dataclasses.field(default_factory=set)  # the ids, as `check` finds them
@@ -91,6 +92,9 @@ class Tracked:
 
     def check(self, rows: Rows, context: Context) -> None:
         """Before the first step, with the rows of all objects: refuses or warns."""
+
+    def before_steps(self) -> None:
+        """The run is restored, and `Run.steps` is about to hand out its first step."""
 
     def has_begun(self) -> bool:
         """Whether, after a step, it has the kind of state that it will be saved with."""

@@ -14,6 +14,8 @@ from ._errors import InvalidError
 from ._memory import TAGS, is_array, library
 from ._objects import Context, Generator, GlobalGenerators, Tracked
 from ._stored import Plan
+from ._streams import Batched, Streams
+from ._streams_objects import ShardPlaces
 
 
 class Array(Tracked):
@@ -129,6 +131,8 @@ class Position(Tracked):
 def class_for(name: str, value: Any) -> type[Tracked]:
     if isinstance(value, Batches):
         return Position
+    if isinstance(value, Streams | Batched):
+        return ShardPlaces
     if isinstance(
         value, random.Random | np.random.Generator | np.random.RandomState | GlobalGenerators
     ):

@@ -274,6 +274,7 @@ class Run:
 
     def _loop(self, total: int) -> Iterator[int]:
         core = self._started()
+        self._tracker.before_steps()
         number = self._loops = self._loops + 1
         core.set_in_loop(True)
         self._ctrl_c.catch(core)

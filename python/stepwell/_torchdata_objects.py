@@ -17,6 +17,7 @@ from torchdata.stateful_dataloader.stateful import Stateful
 
 from . import _core, _tree
 from ._boxes import How, Row
+from ._datasets_objects import DataPlace
 from ._errors import UnsupportedError
 from ._objects import Context, GlobalGenerators, Tracked
 from ._stored import Plan
@@ -38,7 +39,7 @@ class _Sampler:
         return len(self._sampler)
 
 
-class Loader(Tracked):
+class Loader(DataPlace):
     """Each new iterator draws a seed and perhaps an order. A resumed one draws from the generators
     as they were when its epoch began, and leaves them as they were at the save.
 
@@ -60,6 +61,9 @@ class Loader(Tracked):
         vars(value)["_get_iterator"] = self._new_iterator
         if value._iterator is not None:
             self._watch(value._iterator)
+
+    def dataset(self) -> object:
+        return self.value.dataset
 
     def _watch(self, iterator: Any) -> None:
         """One from before the loader was tracked."""

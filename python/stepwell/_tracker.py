@@ -66,7 +66,7 @@ def _resize_warning(name: str, rule: str, saved: int, ranks: int) -> str:
     return (
         f"'{name}' was saved by each of {saved} ranks and this job has {ranks}, so {effect[rule]} "
         f"(on_resize='{rule}'). If it is a place in the data, samples are lost or repeated; "
-        "stepwell.Batches holds at any rank count"
+        "stepwell.Batches holds at any rank count, as stepwell.Streams does for streaming data"
     )
 
 
@@ -140,6 +140,10 @@ class Tracker:
             memory.rows = [r for r in memory.rows if r[5].on_resize is None or SKELETON in r[0]]
         return memory
 
+    def before_steps(self) -> None:
+        for tracked in self.members() if self._core.step() == self._first_step else ():
+            tracked.before_steps()
+
     def release(self) -> None:
         """After a step or a save. Replaced tensors can be freed, and state that a checkpoint cannot
         hold is refused as soon as it is there."""
@@ -182,7 +186,7 @@ class Tracker:
 
     def _context(self) -> Context:
         values = {name: tracked.value for name, tracked in self.objects.items()}
-        return Context(self._group.rank, self._group.size, values)
+        return Context(self._group.rank, self._group.size, values, not self.may_restore)
 
     def _track(self, memory: Rows) -> None:
         self._held = memory

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from . import _core
@@ -24,6 +24,15 @@ def start_worker(signals: Iterable[int], then: Callable[[int], None] | None, wor
     protect_this_worker(signals)
     if then is not None:
         then(worker)
+
+
+def started(loader: Iterable[Any]) -> Iterator[Any]:
+    # Workers inherit the mask, which covers the time until they can protect themselves.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _after_fork() -> None:
