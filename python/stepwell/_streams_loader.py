@@ -71,7 +71,9 @@ class Loading(Batching):
         return chunk
 
     def close(self) -> None:
-        self._running.clear()
+        while self._running:
+            # A traceback may hold on to it. Otherwise its workers end as it is dropped.
+            getattr(self._running.pop(), "_shutdown_workers", int)()
 
 
 class _Part(IterableDataset[Chunk | None]):

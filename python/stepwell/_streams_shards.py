@@ -17,12 +17,13 @@ from . import _core, _tree
 from ._errors import InvalidError, MismatchError
 
 _END = object()
+_CHECKED = 16  # so many samples in a row are hashed
 _MOST_BETWEEN_CHECKS = 1024
 _BITS = np.random.MT19937(0)
 
 
 class Bookmark(NamedTuple):
-    """A stream's own state. It is from before the last checked sample, so a resume tests it."""
+    """A stream's own state. It is from before the last whole check, so a resume tests it."""
 
     samples: int
     mark: int
@@ -52,9 +53,9 @@ def own_generators() -> Iterator[None]:
             torch.set_rng_state(before[2])
 
 
-def _is_checked(number: int) -> bool:
-    """Each of a shard's first samples, and then ever fewer."""
-    return number % min(1 << max(number.bit_length() - 4, 0), _MOST_BETWEEN_CHECKS) == 0
+def _since_check_began(samples: int) -> int:
+    """Checks follow each other at a shard's start, and then come ever less often."""
+    return samples % min(max((1 << samples.bit_length()) // 8, _CHECKED), _MOST_BETWEEN_CHECKS)
 
 
 def _hashed(value: Any, mark: int, depth: int = 0) -> int:
@@ -69,11 +70,11 @@ def _hashed(value: Any, mark: int, depth: int = 0) -> int:
         marks = sorted(_hashed(pair, 0, depth + 1) for pair in value.items())
         return zlib.crc32(repr(marks).encode(), mark)
     if isinstance(value, list | tuple):
-        for item in value:
+        for item in value[:: len(value) // 32 | 1]:
             mark = _hashed(item, mark, depth + 1)
     elif hasattr(value, "reshape") and hasattr(value, "tolist"):
         flat = value.reshape(-1)
-        mark = _hashed(flat[:: len(flat) // 256 | 1].tolist(), mark, depth + 1)
+        mark = _hashed(flat[:: len(flat) // 32 | 1].tolist(), mark, depth + 1)
     elif dataclasses.is_dataclass(type(value)):
         fields = [getattr(value, one.name, None) for one in dataclasses.fields(value)]
         mark = _hashed(fields, mark, depth + 1)
@@ -135,21 +136,25 @@ class Cursor:
         self.place = Place(place.epoch, length=place.length)
         if start and self._has_state:
             stream.load_state_dict(copy.deepcopy(start.state))
-            self.place = self.place._replace(samples=start.samples, mark=start.mark)
+            self.place = Place(place.epoch, start.samples, start.mark, place.length, start)
+        self._newest = self.place.bookmark
+        self._first = self.place.samples  # until it has given one, its state may not be up to date
         self._samples = iter(stream)
         while self.place.samples < place.samples and self._read() is not _END:
             pass
 
     def _read(self) -> Any:
         epoch, samples, mark, length, bookmark = self.place
-        is_checked = _is_checked(samples + 1)
-        if is_checked and self._has_state and samples > 0:
+        checked = _since_check_began(samples)
+        if self._has_state and samples > self._first and (checked == 0 or samples == 1):
             state = self._stream.state_dict()
             _tree.Split(state, f"the state of shard {self._shard}", f"shard {self._shard}: ")
-            bookmark = Bookmark(samples, mark, copy.deepcopy(state))
+            self._newest = Bookmark(samples, mark, copy.deepcopy(state))
+        if checked == _CHECKED - 1 or bookmark is None:
+            bookmark = self._newest
         self._source.reseed(self._shard, epoch, samples + 1)
         if (sample := next(self._samples, _END)) is not _END:
-            mark = _hashed(sample, mark) if is_checked else mark
+            mark = _hashed(sample, mark) if checked < _CHECKED else mark
             self.place = Place(epoch, samples + 1, mark, length, bookmark)
         return sample
 

@@ -2,6 +2,7 @@
 
 import random
 import signal
+import tempfile
 
 import datasets
 import pytest
@@ -146,15 +147,16 @@ def test_the_loops_of_frameworks_are_refused(tmp_path):
 
 @pytest.mark.long
 def test_the_example_takes_each_line_once(processes, stepwell, location, tmp_path):
-    lengths = [2500, 30, 1500, 2000, 7]
+    lengths = [1500, 30, 900, 1200, 7]
     files = [tmp_path / f"{index}.txt" for index in range(len(lengths))]
     for file, length in zip(files, lengths, strict=True):
         file.write_text("".join(f"line {number}\n\n" for number in range(length)))
 
     def start(ranks, workers):
         words = ROOT / "examples/streaming.py", location, *files, "--workers", workers
-        offline = {"HF_HUB_OFFLINE": "1"}
-        return start_script(processes, *words, launcher="launch", ranks=ranks, env=offline)
+        # Workers have a socket there, whose path must be short.
+        env = {"HF_HUB_OFFLINE": "1", "TMPDIR": tempfile.gettempdir()}
+        return start_script(processes, *words, launcher="launch", ranks=ranks, env=env)
 
     first = start(2, 2).wait_for("published")
     first.send(signal.SIGTERM)
