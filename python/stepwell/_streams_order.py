@@ -59,7 +59,8 @@ class Batching:
             del cursor  # before the next is opened
         singles = singles or [Chunk([], {})]
         singles[-1].places |= ended
-        yield from singles
+        while singles:  # one that a worker has sent holds descriptors until it is dropped
+            yield singles.pop(0)
 
 
 def in_turns(readers: dict[int, Iterator[Chunk]]) -> Iterator[tuple[int, Chunk]]:

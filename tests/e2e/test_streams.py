@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,6 +99,25 @@ def test_the_options_of_a_loader(tmp_path):
     assert list(sw.Streams(lambda _: SplitsItself(), 1).loader(None, num_workers=1)) == [True]
     with pytest.raises(sw.InvalidError, match="leave shuffle out"):
         loaded(4, shuffle=True)
+
+
+def test_the_samples_that_wait_for_the_last_batch_hold_no_descriptors():
+    def descriptors():
+        return len(os.listdir("/proc/self/fd"))
+
+    def limit(_):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors() + 60,) * 2)
+
+    def collate(samples):
+        return len(samples), descriptors()
+
+    streams = sw.Streams(lambda _: map(torch.tensor, range(100)), 1)
+    loader = streams.loader(
+        101, num_workers=1, collate_fn=collate, worker_init_fn=limit, timeout=100
+    )
+    before = descriptors()
+    ((samples, at_the_end),) = loader
+    assert samples == 100 and at_the_end < before + 60
 
 
 def test_a_shard_with_state_is_not_read_again(tmp_path):
