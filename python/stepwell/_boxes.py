@@ -58,6 +58,8 @@ class Boxes:
         # By name: what `allocate` must know to make an array that is more than dense and plain.
         self.forms: dict[str, Form] = {}
         self.distributed: list[str] = []  # arrays that need not have a row on this rank
+        self.compares_all = False  # and not only a sample of the replicas that one rank holds
+        self.may_stay_unread = False  # so a row to read into must have the old values first
 
 
 class ArrayLibrary(Protocol):

@@ -8,7 +8,7 @@ import threading
 import time
 from datetime import timedelta
 
-from . import _core, _gloo
+from . import _core, _gloo, _jax_group
 
 START_TIMEOUT = timedelta(minutes=10)
 _EXIT_PATIENCE_SECONDS = 2
@@ -28,6 +28,12 @@ def _started_by_mpi() -> bool:
     return any(name in os.environ for name in _MPI_VARIABLES)
 
 
+def _mpirun_ranks() -> int:
+    """Of srun's tasks, JAX finds the others with no MPI at all."""
+    size = os.environ.get("OMPI_COMM_WORLD_SIZE", "")
+    return int(size) if size.isdigit() else 1
+
+
 def _torch_ranks() -> int:
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
@@ -41,7 +47,9 @@ def world() -> _core.Group:
     _tell_launch_of_a_hanging_exit()
     if _world is not None:
         return _world
-    if started_by_torchrun() or _torch_ranks() > 1:
+    if _torch_ranks() <= 1 and _jax_group.processes() > _mpirun_ranks():
+        group = _jax_group.open_group(START_TIMEOUT)
+    elif started_by_torchrun() or _torch_ranks() > 1:
         several = _torch_ranks() > 1 or os.environ["WORLD_SIZE"] != "1"
         group = _gloo.open_group(START_TIMEOUT) if several else _core.Group.alone()
     else:

@@ -18,6 +18,7 @@ KINDS = {
     "torchdata.stateful_dataloader": "._torchdata_objects",
     "datasets.iterable_dataset": "._datasets_objects",
     "torch": "._torch_objects",
+    "jax": "._jax_objects",
 }
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from ._boxes import ArrayLibrary, Arrays, Boxes, How, Row, size_of
 
 # By the package's name, which is also its arrays' tag in a checkpoint. The first owner counts.
-LIBRARIES = {"torch": "._torch_arrays", "numpy": "._numpy_arrays"}
+LIBRARIES = {"torch": "._torch_arrays", "jax": "._jax_arrays", "numpy": "._numpy_arrays"}
 
 
 @functools.cache
@@ -70,7 +70,14 @@ class Rows(Boxes):
     def fill(self, arrays: Arrays, how: How, tie: bool = False) -> Callable[[], Arrays]:
         """As ArrayLibrary.fill."""
         fills: list[Callable[[], Arrays]] = []
-        same = self._each(arrays, tie, lambda owner, own: fills.append(owner.fill(self, own, how)))
+
+        def add(owner: ArrayLibrary, own: Arrays) -> None:
+            fills.append(owner.fill(self, own, how))
+
+        # Names that share a read-only array may have parted since.
+        kinds = {type(array): array for array in arrays.values()} if tie else {}
+        is_fixed = any(not library(TAGS[kind]).is_writable(one) for kind, one in kinds.items())
+        same = self._each(arrays, tie and not is_fixed, add)
 
         def filled() -> Arrays:
             done = {name: array for fill in fills for name, array in fill().items()}

@@ -42,7 +42,7 @@ def describe(boxes: Boxes, arrays: Arrays, how: How) -> Arrays:
 
 def allocate(name: str, dtype: str, shape: Shape, like: Any, form: Form | None) -> Any:
     try:
-        return np.empty(shape, DTYPE_NAMES[dtype], "F" if form else "C")
+        return np.empty(shape, DTYPE_NAMES[dtype], "F" if form and "order" in form else "C")
     except (KeyError, TypeError):
         raise InvalidError(
             f"'{name}' has the type {dtype}, which NumPy lacks; import ml_dtypes first, or load "

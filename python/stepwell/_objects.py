@@ -5,8 +5,9 @@ import hashlib
 import json
 import random
 import sys
+from collections import Counter
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -56,6 +57,13 @@ class Context:
     ties: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # of Subsets
     # By an optimizer's id, for each of its groups, if it or the checkpoint's is a Subset.
     sources: dict[int, list[Source | None]] = dataclasses.field(default_factory=dict)
+    uses: Counter[int] = dataclasses.field(default_factory=Counter)  # of pytrees' nodes, by id
+
+
+class Watch(Protocol):
+    """Sees the loop after each step and before each save, to warn of a mistake in it."""
+
+    def look(self, step: int, saving: bool) -> None: ...
 
 
 class Tracked:
@@ -69,6 +77,7 @@ class Tracked:
     warns_of_resize = True
     may_be_reshaped = True  # `load` takes arrays of the shapes that training has led to
     share_key = ""  # see _shares.py
+    packages: tuple[str, ...] = ()  # whose versions ranks compare, besides those of its class
 
     def __init__(self, name: str, value: Any, how: How) -> None:
         self.name = name
@@ -95,6 +104,10 @@ class Tracked:
 
     def before_steps(self) -> None:
         """The run is restored, and `Run.steps` is about to hand out its first step."""
+
+    def watch(self, step: int) -> Watch | None:
+        """After the restore, on every rank."""
+        return None
 
     def has_begun(self) -> bool:
         """Whether, after a step, it has the kind of state that it will be saved with."""

@@ -10,7 +10,7 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Literal, Self, SupportsFloat
 
-from . import _core, _errors, _group, _peft, _pretrained, _process, _stacks, _workers
+from . import _core, _errors, _group, _jax_group, _peft, _pretrained, _process, _stacks, _workers
 from ._batches import Batches
 from ._errors import Error, InvalidError, NotOwnerError, Stopped
 from ._kinds import adopt
@@ -132,6 +132,8 @@ class Run:
             self._signals.close()  # a notebook keeps the traceback, and so this object
             raise
         self._tracker = Tracker(self._group, bool(allow_change))
+        self._tracker.compares_all = compare == "all"
+        self._jax_processes = _jax_group.processes()
         if rng:
             self._tracker.add_generators()
 
@@ -192,6 +194,7 @@ class Run:
         self._total = whole("steps", steps)
         _stacks.offer(os.getpid())
         with self._failing_the_job():
+            _jax_group.check_order(self._jax_processes, self._group)
             options = self._options | self._late_options()
             if earlier := _process.left_open(self._location):
                 earlier._give_way()

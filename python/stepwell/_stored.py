@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,6 +22,11 @@ OWN_NAMES = "/@"
 def prefix_of(name: str) -> str:
     """Of an object's arrays. Other tools expect a model's own names."""
     return "" if name == "model" else f"{name}/"
+
+
+def _without_jax(tags: Mapping[str, str]) -> dict[str, str]:
+    """Its arrays are read as NumPy's where there is no device to put them on."""
+    return {name: "numpy" if tag == "jax" else tag for name, tag in tags.items()}
 
 
 class Stored:
@@ -98,6 +104,8 @@ class Stored:
         if missing := [name for name in tags if name not in named]:
             raise DamagedError(f"the checkpoint refers to '{missing[0]}', but has no such tensor")
         forms, kept = notes.get("forms"), kept or {}
+        if "jax" not in sys.modules:
+            tags = _without_jax(tags)
         views = {
             name: view
             for name, view in notes.get("views", {}).items()
@@ -134,7 +142,7 @@ class Stored:
     ) -> Callable[[], Any]:
         """Once `memory` is read into, the result gives an object's state in new arrays."""
         named, prefix = self.named(rank), prefix_of(name)
-        tags = _tree.arrays_in(saved, name, prefix)
+        tags = _without_jax(_tree.arrays_in(saved, name, prefix))
         first = {key: named.get(key, (key,))[0] for key in tags}
         filled = memory.fill(self.allocate(name, rank, {first[k]: tags[k] for k in tags}, {}), how)
 
@@ -154,6 +162,7 @@ class Plan:
         self.allow_change = allow_change
         self.model_only = model_only  # the checkpoint is another run's
         self.memory = Rows()
+        self.memory.may_stay_unread = allow_change
         self.unwanted: list[str] = []
         self.differences: list[str] = []
         self.reshaped: set[str] = set()  # arrays whose objects may take the stored shape

@@ -8,15 +8,16 @@ from ._boxes import Row
 from ._errors import InvalidError
 from ._kinds import KINDS, adopt, frameworks_kind
 from ._memory import LIBRARIES, Rows, collector_paused
-from ._objects import RESIZE_RULES, Context, GlobalGenerators, PerRank, Tracked
-from ._optimizer_steps import OptimizerSteps, watch_optimizers
+from ._objects import RESIZE_RULES, Context, GlobalGenerators, PerRank, Tracked, Watch
+from ._optimizer_steps import watch_optimizers
 from ._overlap import Overlap
+from ._plain_objects import Container
 from ._stored import OWN_NAMES, SKELETON, Plan, Stored
 from ._subsets import settle_restore
 from ._unchanged import UnchangedWeights
 
 GENERATORS = "@rng"
-_WITHOUT_A_ROW = {"tensorflow", "jax", "flax", "transformers", "lightning", "pytorch_lightning"}
+_WITHOUT_A_ROW = {"tensorflow", "flax", "transformers", "lightning", "pytorch_lightning"}
 _FRAMEWORKS = {*LIBRARIES, *KINDS, *_WITHOUT_A_ROW}
 
 
@@ -74,6 +75,7 @@ class Tracker:
     def __init__(self, group: _core.Group, allow_change: bool) -> None:
         self.objects: dict[str, Tracked] = {}
         self.may_restore = True
+        self.compares_all = False
         self._group = group
         self._allow_change = allow_change
         self._core: _core.Run
@@ -82,7 +84,7 @@ class Tracker:
         self._plan: Plan | None = None
         self._overlap: Overlap | None = None
         self._unchanged = UnchangedWeights()
-        self._optimizers: list[OptimizerSteps] = []
+        self._watches: list[Watch] = []
         # Those whose state has yet to be seen after a step, and how they were named.
         self._unseen: list[Tracked] = []
         self._first_step = 0
@@ -102,6 +104,7 @@ class Tracker:
             modules = (base.__module__.partition(".")[0] for base in type(tracked.value).__mro__)
             # Stages need not all be built with the same frameworks.
             used.update(set(modules).intersection(LIBRARIES if tracked.how.subset else _FRAMEWORKS))
+            used.update(tracked.packages)
         versions = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in used}
         return versions | {"Python": sys.version.split()[0]}
 
@@ -111,19 +114,22 @@ class Tracker:
         if overlap:
             values = (tracked.value for tracked in self.members())
             self._overlap = Overlap(values, core)
+        for name, tracked in self.objects.items():  # a dict may have got its pytrees since `track`
+            if type(tracked) is Container and (kind := frameworks_kind(name, tracked.value)):
+                self.objects[name] = kind(name, tracked.value, tracked.how)
         for tracked in self.objects.values():
             weights = tracked.name == "model" if "model" in self.objects else tracked.holds_weights
             tracked.how = tracked.how._replace(in_model=weights and tracked.how.on_resize is None)
         core.set_callbacks(self._before_save, self._before_restore)
         self._track(self._check_start())
         self._first_step = core.start()
-        if plan := self._plan:
-            self._plan = None
-            plan.finish()
-        self._held = None
+        if self._plan:
+            self._plan.finish()
+        self._plan = self._held = None
         self._unseen = in_order(self.objects.values())
+        self._watches = [*filter(None, (one.watch(self._first_step) for one in self.members()))]
         if self._group.rank == 0:
-            self._optimizers = watch_optimizers(self._unseen, self._first_step)
+            self._watches += watch_optimizers(self._unseen, self._first_step)
 
     def _check_start(self) -> Rows:
         """Returns what the ranks compare before the first step."""
@@ -148,8 +154,8 @@ class Tracker:
         """After a step or a save. Replaced tensors can be freed, and state that a checkpoint cannot
         hold is refused as soon as it is there."""
         self._held = None
-        for optimizer in self._optimizers:
-            optimizer.look(self._core.step(), saving=False)
+        for watch in self._watches:
+            watch.look(self._core.step(), saving=False)
         if begun := self._take_begun():
             self._first_context = self._first_context or self._context()
             with collector_paused():
@@ -170,6 +176,7 @@ class Tracker:
 
     def _describe(self, objects: Iterable[Tracked], context: Context) -> Rows:
         memory = Rows()
+        memory.compares_all = self.compares_all
         for tracked in in_order(objects):
             tracked.describe(memory, context)
         return memory
@@ -202,8 +209,8 @@ class Tracker:
         memory = self._describe(self.objects.values(), self._context())
         self._take_begun()
         self._watch(memory)
-        for optimizer in self._optimizers:
-            optimizer.look(self._core.step(), saving=True)
+        for watch in self._watches:
+            watch.look(self._core.step(), saving=True)
         if self._overlap:
             self._overlap.mark(memory)
         self._track(memory)

@@ -139,9 +139,11 @@ def _leaf(value: Any, name: str) -> Any:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.dtype | torch.device):
         return [type(value).__name__, str(value).removeprefix("torch.")]
+    for_jax = ". A pytree must be in a tracked dict from the start" if "jax" in sys.modules else ""
     raise InvalidError(
         f"'{name}' is a {type(value).__name__}, and nothing is pickled. Track it on its own if it "
         "has state_dict and load_state_dict, or turn it into numbers, text, lists, dicts and arrays"
+        + for_jax
     )
 
 
@@ -236,7 +238,7 @@ class Joiner:
                 kind = self._find(module, name)
                 if getattr(kind, "_fields", None) != tuple(fields):
                     kind = _named_tuple(name.rpartition(".")[2], tuple(fields))
-                return tuple.__new__(kind, plain)
+                return tuple.__new__(kind, plain.values() if isinstance(plain, dict) else plain)
         return plain
 
 
