@@ -101,6 +101,7 @@ def _add_absent(boxes: Boxes, name: str, dtype: Any, shape: Shape, how: How) -> 
     _numpy_arrays.describe(boxes, {name: np.zeros(nothing, dtype)}, how)
 
 
+@jax.transfer_guard("allow")
 def describe(boxes: Boxes, arrays: Arrays, how: How) -> None:
     """On the CPU the rows point into the arrays. An accelerator's shards come to the host first."""
     found = []
@@ -202,9 +203,15 @@ def allocate(name: str, dtype: str, shape: Shape, like: Any, form: Form | None) 
     return jax.ShapeDtypeStruct(shape, kind, sharding=sharding, weak_type="weak" in form)
 
 
+@jax.transfer_guard("allow")
 def fill(boxes: Boxes, arrays: Arrays, how: How) -> Callable[[], Arrays]:
     made = {name: _fill(boxes, name, array, how) for name, array in arrays.items()}
-    return lambda: {name: make() for name, make in made.items()}
+
+    @jax.transfer_guard("allow")
+    def filled() -> Arrays:
+        return {name: make() for name, make in made.items()}
+
+    return filled
 
 
 def _fill(boxes: Boxes, name: str, like: Any, how: How) -> Callable[[], Any]:

@@ -14,7 +14,7 @@ from ._errors import InvalidError
 from ._jax_restore import Build, Restore
 from ._jax_trees import Plain, children, is_graph, is_nnx, is_registered
 from ._jax_watch import FirstSteps, is_live, samples_of
-from ._memory import TAGS, Rows, is_array
+from ._memory import TAGS, Rows
 from ._objects import Context, Tracked, Watch
 from ._plain_objects import Container
 from ._stored import Plan
@@ -30,9 +30,10 @@ class Tree(Container):
         self._plain: Plain  # of the latest snapshot, without its arrays
         self._forms: dict[str, Form] = {}
         self._started = False
-        # Before any restore: the nodes, and for each entry what it was and the arrays that it had.
+        # Before any restore: the nodes, what each entry was and held, and the names in mappings.
         self._nodes: dict[str, tuple[str, object]] = {}
         self._entries: dict[Any, tuple[int, list[weakref.ref[Any]]]] = {}
+        self._names: set[str] = set()
         self._warned: set[str] = set()
         self._first_steps = FirstSteps(self.name, self._flatten)
 
@@ -67,7 +68,7 @@ class Tree(Container):
     def check(self, rows: Rows, context: Context) -> None:
         self._started = True
         plain = self._flatten()
-        self._nodes = plain.nodes
+        self._nodes, self._names = plain.nodes, plain.entries
         for key, entry in _entries_of(self.value).items():
             arrays = filter(is_live, Plain(entry, "", "").arrays.values())
             self._entries[key] = (
@@ -101,7 +102,9 @@ class Tree(Container):
     def notes(self, split: _tree.Split, rows: list[Row]) -> dict[str, Any]:
         notes = super().notes(split, rows)
         nodes = self._plain.nodes if self._started else {}
+        came_or_went = self._names ^ self._plain.entries if self._started else set()
         more = {
+            "changed": sorted(came_or_went.union(notes.get("changed", ()))),
             "late": {name: kind for name, (kind, _) in nodes.items() if name not in self._nodes},
             "replaced": self._replaced(split),
             "train_states": self._plain.train_states,
@@ -217,9 +220,7 @@ def _check_graphs(value: Any, name: str) -> None:
 
 
 def _holds_jax(value: Any, depth: int = 0) -> bool:
-    if is_array(value):
-        return TAGS[type(value)] == "jax"
-    if is_graph(value) or is_registered(value):
+    if TAGS[type(value)] == "jax" or is_graph(value) or is_registered(value):
         return True
     found = children(value) if depth < _tree.MAX_DEPTH else None
     return any(_holds_jax(child, depth + 1) for child in (found or {}).values())

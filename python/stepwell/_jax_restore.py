@@ -22,6 +22,7 @@ from ._jax_trees import (
     updated,
 )
 from ._memory import LIBRARIES, TAGS, is_array
+from ._plain_objects import assign
 from ._stored import Plan
 
 Build: TypeAlias = Callable[[], Any]  # gives a restored value, once the arrays have been read
@@ -134,14 +135,19 @@ class Restore:
             name, how = f"{prefix}{key}", below
             # A dict that has no entry yet, or only a placeholder, takes what was saved.
             takes = mode is None and may_grow and self.owner != "model"
-            takes = takes and (not self.resumes if child is _ABSENT else _is_data(child))
+            if child is _ABSENT:
+                takes = takes and not self.resumes
+            else:
+                takes = takes and saved is not _ABSENT and _is_data(child)
             if mode is None and name in self._notes.get("replaced", ()):
                 is_shared = sum(child is other for other in here.values()) > 1
                 how = _InPlace.NOTHING if self.resumes or is_shared else below
             if self._names is not None or (key in here and key in there and not takes):
                 builds[key] = self._plan(child, saved, name, f"{name}.", how)
                 continue
-            build = self._other(child, saved, name, f"{name}.", how, may_grow, takes)
+            build = self._other(
+                child, saved, name, f"{name}.", how, may_grow, isinstance(own, list), takes
+            )
             if build is not _gone:
                 builds[key] = build
         return builds
@@ -164,7 +170,7 @@ class Restore:
 
     def _may_update(self, own: Any, mode: _InPlace | None) -> bool:
         is_mutable = isinstance(own, MutableMapping | list)
-        return is_mutable and mode == _InPlace.CONTAINERS and self.uses[id(own)] <= 1
+        return is_mutable and mode == _InPlace.CONTAINERS and self.uses[id(own)] == 1
 
     def _items(self, saved: Any, prefix: str) -> dict[Any, Any] | None:
         """The skeletons of a container's children."""
@@ -217,6 +223,7 @@ class Restore:
         prefix: str,
         mode: _InPlace | None,
         may_grow: bool = True,
+        in_list: bool = False,
         takes: bool = False,
     ) -> Build:
         """Where the structures part, or there is none to follow."""
@@ -224,12 +231,17 @@ class Restore:
         plain = Plain(own, name, prefix)
         if own is _ABSENT and self._is_optional(there):
             return _gone
-        may_change = takes or all(one in self.changed for one in (*plain.arrays, *there))
-        may_change |= self._is_old and self.owner != "model" and not plain.arrays
+        is_missing, is_data = own is _ABSENT or saved is _ABSENT, _is_data(own)
+        if plain.arrays or there:
+            may_change = all(one in self.changed for one in (*plain.arrays, *there))
+        elif is_missing:
+            may_change = in_list or self._is_old or name in self.changed
+        else:
+            may_change = is_data
+        may_change |= takes or (self._is_old and self.owner != "model" and is_data)
         # A counter is a Python number until it has been through jit.
         may_change |= _is_number(own) and _is_array(saved) and self._stored[name][2] == ()
         may_change |= is_array(own) and own.shape == () and _is_number(saved)
-        is_missing = own is _ABSENT or saved is _ABSENT
         if not may_change or (is_missing and not may_grow) or (mode is None and not is_array(own)):
             return self._differ(own, saved, name, prefix)
         if saved is _ABSENT:
@@ -243,14 +255,12 @@ class Restore:
             self.plan.unwanted += there
             return _gone if own is _ABSENT else lambda: own
         self._new |= there
+        self.uses[id(own)] += 1
 
         def build() -> Any:
             value = self._joiner.join(saved, name, prefix)
-            if isinstance(value, dict | list) and self._may_update(own, mode):
-                items = children(value)
-                if items is not None and isinstance(own, list) == isinstance(value, list):
-                    return updated(own, items)
-            return value
+            in_place = self._may_update(own, mode)
+            return assign(own, value, self.plan.allow_change) if in_place else value
 
         return build
 
@@ -295,7 +305,7 @@ def _is_data(value: object) -> bool:
 
 def _described(skeleton: Any) -> str:
     if _is_array(skeleton):
-        return "is an array"
+        return "an array"
     if isinstance(skeleton, dict):
         return f"the keys {list(skeleton)!r:.120}"
     return f"the type {skeleton[0] if isinstance(skeleton, list) else type(skeleton).__name__}"

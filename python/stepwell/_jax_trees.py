@@ -142,6 +142,7 @@ class Plain:
         # What is not a model's weights: "optimizer" or "random", by the names of arrays and nodes.
         self.roles: dict[str, str] = {}
         self.train_states: list[str] = []  # their prefixes
+        self.entries: set[str] = set()  # of all mappings
         self.state = self._walk(tree, name, prefix, "", 0)
 
     def _walk(self, value: Any, name: str, prefix: str, role: str, depth: int) -> Any:
@@ -163,6 +164,8 @@ class Plain:
         if WRAPPED in found:
             return self._walk(found[WRAPPED], name, prefix, role, depth + 1)
         trains = not isinstance(value, Mapping) and {"params", "opt_state"} <= found.keys()
+        if isinstance(value, Mapping):
+            self.entries.update(f"{prefix}{key}" for key in found)
         if trains:
             self.train_states.append(prefix)
         items = {}

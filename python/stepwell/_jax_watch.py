@@ -48,7 +48,7 @@ def samples_of(plain: Plain) -> dict[str, Sample]:
 
 
 def _sample(array: Any) -> Sample:
-    values = np.asarray(array.addressable_shards[0].data)
+    values = jax.device_get(array.addressable_shards[0].data)
     if values.ndim:
         values = values.reshape(-1)[:: 1 + values.size // _MOST_VALUES]
     return Sample(weakref.ref(array), values.astype(np.float64))
@@ -59,8 +59,9 @@ class FirstSteps:
         self._name, self._flatten = name, flatten
         self._before: dict[str, Sample] = {}
         self._restored: dict[str, Sample] = {}
-        self._only_warns = self.has_warned = False
-        self._step = self._looked = 0
+        self._only_warns = self._is_over = self.has_warned = False
+        self._first = self._looked = 0
+        self._step = 0  # of `_arrays`
         self._arrays: dict[str, weakref.ref[Any]] = {}
         self._cuts: dict[str, tuple[object, object]] = {}
 
@@ -69,23 +70,30 @@ class FirstSteps:
 
     def begin(self, step: int) -> None:
         plain = self._flatten()
-        self._step = self._looked = step
-        live = {name: array for name, array in plain.arrays.items() if is_live(array)}
-        self._arrays = {name: weakref.ref(array) for name, array in live.items()}
-        self._cuts = {name: _cut_of(array) for name, array in live.items()}
+        self._first = self._looked = step
+        self._note_arrays(plain)
+        self._cuts = {name: _cut_of(plain.arrays[name]) for name in self._arrays}
         # The script can go on from the old arrays only if it still has them.
         self._before = {name: one for name, one in self._before.items() if one.array() is not None}
         self._restored = samples_of(plain) if self._before else {}
 
+    def _note_arrays(self, plain: Plain) -> None:
+        self._step = self._looked
+        self._arrays = {name: weakref.ref(a) for name, a in plain.arrays.items() if is_live(a)}
+
     def look(self, step: int, saving: bool) -> None:
-        if step == self._looked or not self._arrays:
+        if step == self._looked or self._is_over:
             return
         self._looked, plain = step, self._flatten()
         self._compare_with_start(plain)
         self._compare_cuts(plain)
-        if step - self._step >= _PATIENCE:
+        if self._arrays and step - self._first >= _PATIENCE:
+            self._is_over = True
             self._find_standstill(plain, step)
-            self._arrays = {}
+        elif self._step == self._first:
+            # The script may have put arrays there between the restore and its loop.
+            self._note_arrays(plain)
+            self._is_over = not self._arrays
 
     def _compare_with_start(self, plain: Plain) -> None:
         before, self._before = self._before, {}
@@ -146,7 +154,8 @@ class FirstSteps:
             self._warn(
                 f"no array of {' or '.join(still[:3])} has been replaced from step {self._step} to "
                 f"{step}. If it is being trained, the checkpoints lack that: a run holds the "
-                f"object that was tracked and not the variable, so put results back: {_PUT_BACK}"
+                f"object that was tracked and not the variable, so put results back, as in "
+                f"{_PUT_BACK} or nnx.update(model, state)"
             )
 
     def _warn(self, message: str) -> None:

@@ -48,7 +48,7 @@ class Container(Tracked):
         return self.value
 
     def load(self, state: Any) -> None:
-        if _assign(self.value, state, self._keep_new) is not self.value:
+        if assign(self.value, state, self._keep_new) is not self.value:
             raise InvalidError(f"'{self.name}' was saved as a {type(state).__name__}; track one")
 
     def plan(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
@@ -99,9 +99,9 @@ def _may_be_rebound(array: Any) -> bool:
     return is_writable and not getattr(array, "requires_grad", False)
 
 
-def _assign(current: Any, saved: Any, keep_new: bool) -> Any:
+def assign(current: Any, saved: Any, keep_new: bool) -> Any:
     if isinstance(current, MutableMapping) and isinstance(saved, dict):
-        merged = {key: _assign(current.get(key), item, keep_new) for key, item in saved.items()}
+        merged = {key: assign(current.get(key), item, keep_new) for key, item in saved.items()}
         if not keep_new:
             current.clear()
         for key, item in merged.items():

@@ -176,7 +176,7 @@ def test_arrays_are_restored_to_the_targets_sharding(location):
     for layout in [(LINE, "x"), (LINE, None, "x"), (SQUARE, "y"), (explicit, "x"), (one, "x")]:
         fresh = make(0, *layout)
         before = placement(fresh)
-        with jax.set_mesh(layout[0]):
+        with jax.set_mesh(layout[0]), jax.transfer_guard("disallow"):
             restore(location, model=fresh)
         assert (bits(fresh), placement(fresh)) == (bits(saved), before)
 
@@ -257,6 +257,22 @@ def test_structures_that_differ_are_named(location, name, capfd):
         path for (path, now), (_, was) in zip(bits(fresh), before, strict=True) if now != was
     ]
     assert list(map(jax.tree_util.keystr, changed)) == ["['params']['same']"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "fresh", "said"),
+    [
+        ({"scale": 1.0}, {}, "scale' is only in"),
+        ({}, {"scale": 1.0}, "scale' is not in"),
+        ({"a": None}, {"a": optax.MaskedNode()}, "a' has the type MaskedNode here"),
+        ({"a": Pair(1, 2)}, {"a": Pair(1)}, "a.1' is only in"),
+        ({"a": np.ones(2)}, {"a": None}, "a' has the type NoneType here and an array"),
+    ],
+)
+def test_structures_that_differ_in_no_jax_array_are_named(location, saved, fresh, said):
+    save_one(location, state={"params": {"w": array(1), **saved}})
+    with pytest.raises(sw.MismatchError, match=said):
+        restore(location, state={"params": {"w": array(1), **fresh}})
 
 
 def test_an_objects_arrays_that_do_not_fit_keep_their_values(location):

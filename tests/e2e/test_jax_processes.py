@@ -212,6 +212,8 @@ def example(processes, *arguments, launcher="alone", ranks=1):
 def test_the_example_under_launchers(processes, stepwell, tmp_path):
     started = example(processes, "run", "--steps", 10**6, "--every", 5, launcher="launch", ranks=2)
     started.wait_for("published")
+    os.kill(started.rank_pid(1), signal.SIGKILL)
+    started.wait_for("resumed from")
     started.send(signal.SIGTERM)
     started.wait(75)
     total = stepwell.steps("run")[-1] + 5
