@@ -9,8 +9,9 @@ from pathlib import Path
 
 import stepwell
 import torch
-import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 
 folder = Path(sys.argv[1])
 
@@ -33,7 +34,7 @@ def train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, steps: Itera
 model, optimizer = build()
 train(model, optimizer, range(10))
 weights, moments = get_state_dict(model, optimizer)
-dcp.save({"model": weights, "optim": moments}, checkpoint_id=folder / "before")
+save({"model": weights, "optim": moments}, checkpoint_id=folder / "before")
 
 # Moving in.
 model, optimizer = build()
@@ -46,7 +47,7 @@ stepwell.open(folder / "run").export(folder / "after", format="dcp", overwrite=T
 
 model, optimizer = build()
 weights, moments = get_state_dict(model, optimizer)
-dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=folder / "after")
+load({"model": weights, "optimizer": moments}, checkpoint_id=folder / "after")
 set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
 train(model, optimizer, range(20, 30))
 

@@ -208,7 +208,8 @@ class _Writer:
             _save(state, folder / f"rng_state{f'_{rank}' if len(generators) > 1 else ''}.pth")
         state = json.loads(progress["state"]) | {"best_model_checkpoint": None}
         (folder / "trainer_state.json").write_text(json.dumps(state, indent=2, sort_keys=True))
-        if others := self._objects.keys() - {"model", "optimizer", "scaler", "trainer", GENERATORS}:
+        written = {"model", "optimizer", "scheduler", "scaler", "trainer", GENERATORS}
+        if others := self._objects.keys() - written:
             _core.warn(f"a Trainer's checkpoint has no place for {', '.join(sorted(others))}")
 
     def _trainer_weights(self, limit: int | None, fsdp: str | None) -> None:
@@ -249,7 +250,7 @@ def _has_tensors(node: Any) -> bool:
 
 def _written(path: Path, write: Callable[[Path], object]) -> None:
     """Each library has its own error for a full disk, and DCP's is no Exception."""
-    from torch.distributed.checkpoint import CheckpointException
+    from torch.distributed.checkpoint.api import CheckpointException
 
     try:
         write(path)

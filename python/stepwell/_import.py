@@ -101,9 +101,8 @@ class Importer:
                 f"{self._folder.path} is of step {state['global_step']}, so leave step={given} out"
             )
         place = self._parts.named("step", "global_step")
-        if state is not None or given is not None:
-            step = state["global_step"] if state else given
-        else:
+        step: Any = state["global_step"] if state else given
+        if step is None:
             step = place and values_of(self._parts.nodes[place])
             step = step.item() if isinstance(step, torch.Tensor) and step.numel() == 1 else step
         if not hasattr(step, "__index__"):
@@ -143,7 +142,10 @@ class Importer:
             plan, stored.document(tracked.name, None)["state"], stored.holder, self._context
         )
         there = [stored.named(stored.holder).get(row[0]) for row in plan.memory.rows]
-        rows, differences = _core.fit(plan.memory.rows, there, [], plan.differences)
+        # Modules and optimizers have been compared by name already.
+        expected = [] if isinstance(tracked, Module | Optimizer) else list(stored.named(None))
+        expected = [name for name in expected if name not in plan.memory.distributed]
+        rows, differences = _core.fit(plan.memory.rows, there, expected, plan.differences)
         self._findings.differences += differences.split("\n  ") if differences else ()
         self._loads += functools.partial(stored.read, rows, 0), plan.finish
 
@@ -235,10 +237,10 @@ class Importer:
 
     def _plan_other(self, tracked: Tracked) -> None:
         own = tracked.state(self._context)
-        if isinstance(own, Mapping) and not own and not isinstance(tracked, Container):
-            return  # such as a disabled GradScaler
         keys = {str(key) for key in own} if isinstance(own, Mapping) else set()
         whole = self._places.get(tracked.name) or self._parts.named(tracked.name)
+        if type(tracked) is Tracked and isinstance(own, Mapping) and not (own or whole):
+            return  # such as a disabled GradScaler
 
         def score(node: Tree) -> bool:
             if isinstance(tracked, Scheduler) and "last_epoch" in keys:
@@ -259,7 +261,10 @@ class Importer:
         lacking: list[str] = []
         state = shaped_like(own, node, tracked.name, lacking)
         if lacking:
-            self._findings.warnings.append(f"the folder has nothing for {shown(lacking)}")
+            kind = (
+                self._findings.differences if tracked.name == "model" else self._findings.warnings
+            )
+            kind.append(f"the folder has nothing for {shown(lacking)}")
         if isinstance(tracked, Scheduler):
             state = self._regroup(tracked, own, values_of(state))
         self._take(tracked, state)
@@ -315,10 +320,6 @@ class Importer:
             raise MismatchError(
                 f"{folder.path} has no scheduler.pt, as after save_only_model. To start from its "
                 "weights at step 0, load the model with from_pretrained"
-            )
-        if folder.batch is None:
-            self._findings.warnings.append(
-                "the folder does not say how many samples a step took, so that is not checked"
             )
         self._parts.used.add(("scheduler",))
         progress = _trainer_files.progress_of(folder.trainer_state, scheduler, folder.batch)

@@ -136,7 +136,8 @@ class _Target:
 
 
 def dcp_folder(folder: Path) -> Tree:
-    from torch.distributed.checkpoint import FileSystemReader, planner
+    from torch.distributed.checkpoint import planner
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
     from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 

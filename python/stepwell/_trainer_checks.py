@@ -9,7 +9,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from transformers.utils import is_sagemaker_mp_enabled
 
 from . import _core
-from ._errors import InvalidError, UnsupportedError
+from ._errors import InvalidError, MismatchError, UnsupportedError
 from ._options import Import
 from ._run import Run
 
@@ -94,6 +94,18 @@ def choose_import(output_dir: str, resume: Any, run: Run, options: Mapping[str, 
             "run_options"
         )
     run._import = Import(resume)
+
+
+def check_imported_place(state: Any, per_epoch: int, run: Run) -> None:
+    """For a folder that does not say how many samples a step took. A stream has no `per_epoch`."""
+    if not per_epoch and run.rank == 0:
+        _core.warn("the imported folder does not say what its total batch size was; keep it")
+    if per_epoch and abs(state.epoch * per_epoch - state.global_step) >= 1:
+        raise MismatchError(
+            f"step {state.global_step} was at epoch {state.epoch:.4g} in the imported folder, and "
+            f"an epoch has {per_epoch} steps here, so Trainer would lose its place in the data; "
+            "keep the total batch size, or put allow_change=True in run_options"
+        )
 
 
 def check_start(output_dir: str, resume: object, run: Run) -> None:

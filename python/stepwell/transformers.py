@@ -20,6 +20,7 @@ from ._reading import Reader
 from ._run import Run
 from ._step_metrics import StepMetrics
 from ._trainer_checks import (
+    check_imported_place,
     check_start,
     check_support,
     choose_import,
@@ -241,6 +242,8 @@ class _Job:
             "accumulation": args.gradient_accumulation_steps,
             "per_epoch": per_epoch if has_length(loader) else 0,
         }
+        if self.restored.get("batch", 0) is None and not self._options.get("allow_change"):
+            check_imported_place(self._trainer.state, here["per_epoch"], self._run)
         if not saved or self._options.get("allow_change"):
             return
         differs = {key for key in here if here[key] != saved[key]}

@@ -181,6 +181,20 @@ def test_any_layout_imports_any_other(location, keys, saved, here):
 
 
 @long
+@pytest.mark.parametrize("launcher", ["launch", "torchrun"])
+def test_it_imports_under_a_launcher(processes, location, launcher):
+    Path("job.py").write_text(
+        f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+        "import stepwell.torch, test_moving_dcp\n"
+        "stepwell.torch.init_process_group()\n"
+        "test_moving_dcp.go_on(sys.argv[1], 'fsdp')\n"
+    )
+    on_ranks(2, stock_start, usual, "fsdp")
+    start_script(processes, Path("job.py").resolve(), location, launcher=launcher, ranks=2).wait()
+    assert steps_of(location) == [3, 6]
+
+
+@long
 def test_a_rank_reads_only_its_share(location):
     def note_files_and_go_on():
         read = dcp.FileSystemReader.read_data
@@ -262,6 +276,15 @@ def test_extras_come_by_name_or_by_their_keys_and_the_rest_is_named(location, ca
     log = capfd.readouterr().err
     assert "tracked takes them: 'forgotten'\n" in log and "'data' stays as it is" in log
     assert "no global random generators" in log
+
+
+def test_a_model_that_is_a_dict_must_fit_too(location):
+    dcp.save({"model": {"a": torch.ones(2), "b": torch.ones(2)}}, checkpoint_id="stock")
+    for keys, message in {"a": "'b' is only in", "abc": "nothing for 'model.c'"}.items():
+        with pytest.raises(sw.MismatchError, match=message):
+            imported(location, step=1, model={key: torch.zeros(2) for key in keys})
+    imported(location, step=1, model=(model := {key: torch.zeros(2) for key in "ab"}))
+    assert sum(model.values()).tolist() == [2, 2]
 
 
 def test_two_models_and_their_optimizers_are_told_apart(location):

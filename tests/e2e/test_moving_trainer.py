@@ -1,6 +1,7 @@
 """Runs that come from the stock Trainer and go back to it, held against its unbroken bits."""
 
 import dataclasses
+import functools
 import os
 import shutil
 import sys
@@ -48,6 +49,7 @@ class Job:
     model: Callable = base
     fsdp: str | None = None
     changes: dict = dataclasses.field(default_factory=dict)
+    zero: str | None = None
 
     def trainer(self, location=None, *callbacks, seed=0):
         arguments = {
@@ -66,6 +68,10 @@ class Job:
         if self.fsdp:
             cpus.allow_fsdp()
             arguments |= {"fsdp": True, "fsdp_config": {"state_dict_type": self.fsdp}}
+        if self.zero:
+            cpus.allow_deepspeed()
+            arguments |= {"deepspeed": cpus.zero_config(self.zero), "use_cpu": False}
+            arguments["dataloader_pin_memory"] = False
         args = transformers.TrainingArguments(**arguments | self.changes)
         torch.manual_seed(seed)
         given = {
@@ -147,7 +153,7 @@ def test_in_and_out_again_to_the_stock_trainers_bits(location, case, capfd):
     assert_as_unbroken("imported")
     assert steps_of(location) == [3, 6, 7]
     log = capfd.readouterr().err
-    assert "scheduler.pt" in log and "not imported" not in log and "not checked" not in log
+    assert "scheduler.pt" in log and "not imported" not in log
     shutil.rmtree("output")
     sw.open(location).checkpoint(6).export("out", format="trainer", fsdp=job.fsdp)
     on(count, job.leave, "out")
@@ -167,6 +173,26 @@ def test_each_move_may_change_the_layout(location, first, second):
     assert_as_unbroken("imported", exactly=False)
     sw.open(location).checkpoint(6).export("out", format="trainer", fsdp=first[0])
     on(first[1], Job(fsdp=first[0]).leave, "out")
+    assert_as_unbroken("left", exactly=False)
+
+
+@long
+@pytest.mark.parametrize(("zero", "model"), [("zero2", base), ("zero3", lora)])
+def test_deepspeed_goes_on_from_an_imported_run_and_leaves_it(location, zero, model):
+    def refused():
+        with pytest.raises(sw.UnsupportedError, match="DeepSpeedEngine, which an import cannot"):
+            Job(model, zero=zero).train("", f"{location}2", STOCK)
+
+    pretrained(tie_word_embeddings=True, attention_dropout=0.0)
+    cpus.import_deepspeed()
+    model = functools.partial(model, lora_dropout=0.0) if model is lora else model
+    on(1, Job(model).train, "unbroken")
+    assert in_fork(Job(model).train, "", location, STOCK, AtStep(3, kill_this_process)) == -9
+    on(2, refused)
+    on(2, Job(model, zero=zero).train, "imported", location, STOCK)
+    assert_as_unbroken("imported", exactly=False)
+    sw.open(location).checkpoint(6).export("out", format="trainer")
+    on(1, Job(model).leave, "out")
     assert_as_unbroken("left", exactly=False)
 
 
@@ -195,6 +221,8 @@ def test_an_export_in_shards_comes_back_from_the_end_of_an_epoch(location):
     assert_as_unbroken("left")
     Job().train("imported", f"{location}2", "out", AtStep(3, pytest.fail))
     assert_as_unbroken("imported")
+    with pytest.raises(sw.MismatchError, match="at epoch 1 in the imported folder.* has 8 steps"):
+        Job(changes={"gradient_accumulation_steps": 3}).train("", f"{location}4", "out")
     next(Path("out").glob("model-*")).unlink()
     with pytest.raises(sw.DamagedError, match="which is missing"):
         Job().train("", f"{location}3", "out")
