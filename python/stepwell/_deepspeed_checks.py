@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from . import _core
 from ._deepspeed_partitions import (
     WRAPPERS,
     inner_optimizer,
@@ -78,6 +79,16 @@ def _uncovered_modes(engine: Any) -> Iterator[str]:
         or getattr(kind, "state_dict", None) is not torch.optim.Optimizer.state_dict
     ):
         yield f"flat partitions under {kind.__name__}, whose state is not element-wise"
+
+
+def warn_of_other_bits(name: str, engine: Any) -> None:
+    autocasts = getattr(engine, "torch_autocast_enabled", bool)()
+    if autocasts and getattr(engine.optimizer, "persistent_parameters", None):
+        _core.warn(
+            f"'{name}' has ZeRO-3 with torch_autocast, which rounds small parameters only in a "
+            "process's first pass, so a resume differs from an unbroken job in its last bits; set "
+            "stage3_param_persistence_threshold to 0 to avoid that"
+        )
 
 
 def not_alone(name: str, what: str) -> InvalidError:

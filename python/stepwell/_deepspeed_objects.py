@@ -7,7 +7,7 @@ import torch
 
 from . import _core, _torch_arrays, _tree
 from ._boxes import How, Row
-from ._deepspeed_checks import check_engine, not_alone, refuse_parts_of_engines
+from ._deepspeed_checks import check_engine, not_alone, refuse_parts_of_engines, warn_of_other_bits
 from ._deepspeed_optimizers import FlatOptimizer, WholeOptimizer
 from ._deepspeed_partitions import (
     Master,
@@ -118,6 +118,8 @@ class Engine(Module):
         if self.how.subset or self.how.on_resize is not None:
             raise InvalidError(f"track the engine '{self.name}' without Subset or PerRank")
         check_engine(self.name, self.value)
+        if context.rank == 0:
+            warn_of_other_bits(self.name, self.value)
         for name, value in context.tracked.items() if is_wrapped(self.value) else ():
             if value is inner_optimizer(self.value) or value is self.value.basic_optimizer:
                 raise not_alone(name, "is the optimizer of a DeepSpeed engine")

@@ -48,6 +48,7 @@ SETUPS = {
     "3-autocast": {
         "stage": 3,
         "dtype": "fp32",
+        "zero": {"stage3_param_persistence_threshold": 0},
         "torch_autocast": {"enabled": True, "dtype": "bfloat16"},
     },
 }
@@ -96,7 +97,7 @@ def kill_twice_and_resume(folder, setup, ranks=2):
     assert steps_of(folder / "killed") == [2, 4, 6]
     on_ranks(ranks, train, folder / "killed", setup, 8, None, 2)
     whole = saved_state(folder / "whole")
-    assert (setup.get("dtype") == "fp16") <= whole["engine"]["skipped_steps"] < 7
+    assert whole["engine"]["skipped_steps"] == (3 if setup.get("dtype") == "fp16" else 0)
     assert_same_bits(saved_state(folder / "killed"), whole)
 
 
@@ -368,6 +369,16 @@ def track_what_is_not_covered(folder):
 
 def test_parts_of_an_engine_and_state_that_cannot_be_cut_are_refused(tmp_path):
     on_ranks(1, track_what_is_not_covered, tmp_path)
+
+
+def restore_under_autocast(location):
+    restore(location, model=build(**SETUPS["3-autocast"] | {"zero": {}}))
+
+
+@long
+def test_a_setup_whose_bits_depend_on_the_age_of_the_process_is_warned_of(location, capfd):
+    on_ranks(1, restore_under_autocast, location)
+    assert "set stage3_param_persistence_threshold to 0" in capfd.readouterr().err
 
 
 def track_an_uncovered_mode(location, mode):

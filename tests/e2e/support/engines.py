@@ -79,8 +79,7 @@ def build(stage, dtype="bf16", zero=None, optimizer=adamw, seed=0, net=Net, init
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "bf16": {"enabled": dtype == "bf16"},
-        # The first steps overflow, and so do some later ones.
-        "fp16": {"enabled": dtype == "fp16", "initial_scale_power": 17, "loss_scale_window": 2},
+        "fp16": {"enabled": dtype == "fp16", "initial_scale_power": 8, "loss_scale_window": 2},
     }
     if optimizer:
         config["scheduler"] = {"type": "WarmupLR", "params": {"warmup_num_steps": 20}}
@@ -94,7 +93,8 @@ def build(stage, dtype="bf16", zero=None, optimizer=adamw, seed=0, net=Net, init
 
 
 def micro_step(engine):
-    engine.backward(engine(torch.randint(11, (3, 4))))
+    overflows = engine.fp16_enabled() and engine.global_steps in (1, 5, 6)
+    engine.backward(engine(torch.randint(11, (3, 4))) * (1e30 if overflows else 1))
     engine.step()
 
 
