@@ -6,6 +6,7 @@ from typing import Any
 
 from accelerate import Accelerator, PartialState
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -13,6 +14,8 @@ from . import _core, _tree
 from ._accelerate_data import has_own_state
 from ._accelerate_loader import Loader, StatefulLoader
 from ._boxes import Row
+from ._deepspeed_checks import not_alone
+from ._deepspeed_partitions import is_a
 from ._errors import InvalidError, UnsupportedError
 from ._memory import Rows
 from ._objects import Context, Tracked
@@ -42,7 +45,7 @@ class State(Tracked):
                 f"{accelerator.num_processes}; call stepwell.torch.init_process_group() before "
                 "making the Accelerator"
             )
-        tracked = set(map(id, context.values))
+        tracked = set(map(id, context.tracked.values()))
         schedulers = [one for one in accelerator._schedulers if type(one) is AcceleratedScheduler]
         # DeepSpeed's engine brings its optimizer.
         trained = accelerator._models if kind == "DEEPSPEED" else accelerator._optimizers
@@ -77,6 +80,21 @@ class State(Tracked):
             self.value.scaler.load_state_dict(state["scaler"])
         for one, saved in zip(self.value._custom_objects, state["registered"], strict=False):
             one.load_state_dict(saved)
+
+
+class EnginesOptimizer(Tracked):
+    """What `prepare` returns under DeepSpeed. The engine saves it, so that one loop serves all."""
+
+    def members(self) -> list[Tracked]:
+        return []
+
+    def describe(self, rows: Rows, context: Context) -> None:
+        pass
+
+    def check(self, rows: Rows, context: Context) -> None:
+        engines = (one for one in context.tracked.values() if is_a(one, "DeepSpeedEngine"))
+        if not any(engine.optimizer is self.value.optimizer for engine in engines):
+            raise not_alone(self.name, "is the optimizer of a DeepSpeed engine")
 
 
 class PacedScheduler(Scheduler):
@@ -171,6 +189,8 @@ def _distance(here: list[float] | None, saved: list[float]) -> float:
 def class_for(name: str, value: Any) -> type[Tracked] | None:
     if isinstance(value, DataLoaderShard | DataLoaderDispatcher):
         return StatefulLoader if has_own_state(value) else Loader
+    if isinstance(value, AcceleratedOptimizer) and is_a(value.optimizer, "DeepSpeedOptimizer"):
+        return EnginesOptimizer
     # DeepSpeed's engine steps the one that its subclass wraps.
     if type(value) is AcceleratedScheduler and optimizer_of(value) is not None:
         return PacedScheduler

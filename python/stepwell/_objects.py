@@ -53,7 +53,6 @@ class Context:
     # Tracked modules note their tensors' names by id, for the optimizers.
     tensor_names: dict[int, str] = dataclasses.field(default_factory=dict)
     parameters: set[int] = dataclasses.field(default_factory=set)  # the ids, as `check` finds them
-    values: list[Any] = dataclasses.field(default_factory=list)  # all that is tracked, for `check`
     ties: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # of Subsets
     # By an optimizer's id, for each of its groups, if it or the checkpoint's is a Subset.
     sources: dict[int, list[Source | None]] = dataclasses.field(default_factory=dict)

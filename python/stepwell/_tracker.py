@@ -136,7 +136,6 @@ class Tracker:
         for tracked in self.members():
             frameworks_kind(tracked.name, tracked.value)  # one may have taken it over since
         context = self._context()
-        context.values = [tracked.value for tracked in self.members()]
         memory = self._describe(self.objects.values(), context)
         for tracked in in_order(self.objects.values()):
             tracked.check(memory, context)
@@ -192,7 +191,7 @@ class Tracker:
             self._unchanged.look(memory.rows, self._core.step())
 
     def _context(self) -> Context:
-        values = {name: tracked.value for name, tracked in self.objects.items()}
+        values = {name: one.value for name, one in self.objects.items() if one.members()}
         return Context(self._group.rank, self._group.size, values, not self.may_restore)
 
     def _track(self, memory: Rows) -> None:

@@ -67,7 +67,7 @@ class Job:
             "output_dir": "output",
             "max_steps": STEPS,
             "per_device_train_batch_size": 1,
-            "per_device_eval_batch_size": 12,
+            "per_device_eval_batch_size": 8,
             "gradient_accumulation_steps": 6 // ranks,
             "learning_rate": 0.02,
             "weight_decay": 0.1,
@@ -266,7 +266,7 @@ def test_a_resize_that_changes_an_epochs_length_is_refused(location):
 @pytest.mark.parametrize(
     ("words", "job"),
     [
-        ("FSDP1", Job("fsdp2", sharding={"version": 1})),
+        ("FSDP1", Job("fsdp2", sharding={"version": 1, "sync_module_states": False})),
         ("auto_find_batch_size", Job("fsdp2", changes={"auto_find_batch_size": True})),
     ],
 )

@@ -33,6 +33,7 @@ def allow_fsdp():
 def import_deepspeed():
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed.comm.torch
+    import deepspeed.runtime.zero.muon.muon_optimizer  # which each rank would, for seconds
 
     deepspeed.comm.torch.build_shm_op = lambda: None  # which would compile for minutes
 
