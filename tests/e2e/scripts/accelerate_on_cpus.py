@@ -32,10 +32,10 @@ def allow_fsdp():
 
 def import_deepspeed():
     os.environ["DS_ACCELERATOR"] = "cpu"
-    import deepspeed.comm.torch
-    import deepspeed.runtime.zero.muon.muon_optimizer  # which each rank would, for seconds
+    import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401 (or each rank would)
 
-    deepspeed.comm.torch.build_shm_op = lambda: None  # which would compile for minutes
+    # It would compile for minutes.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 
 
 def allow_deepspeed():
