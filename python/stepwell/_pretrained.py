@@ -9,7 +9,7 @@ def unwrapped(module: Any) -> Any:
     """Without DDP, torch.compile and their like."""
     from ._torch_wrappers import inner_name
 
-    if isinstance(module, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ())):
+    if any(base.__name__ == "DeepSpeedEngine" for base in type(module).__mro__):
         module = module.module
     while inner := inner_name(module):
         module = getattr(module, inner)

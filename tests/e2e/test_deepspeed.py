@@ -24,7 +24,7 @@ from support.engines import (
     update,
     weights_of,
 )
-from support.forks import in_fork, kill_this_process
+from support.forks import kill_this_process
 from support.program import BUILD
 from support.runs import restore, save_one, steps_of
 from support.torch_ranks import on_ranks, statuses_of_ranks
@@ -145,7 +145,7 @@ def load_cpu_adam():
 @pytest.mark.skipif(not shutil.which("ninja"), reason="DeepSpeed compiles its CPU Adam with ninja")
 def test_deepspeeds_own_cpu_adam_resumes_to_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(BUILD / "torch-extensions"))
-    assert in_fork(load_cpu_adam) == 0
+    on_ranks(1, load_cpu_adam)
     for stage in 2, 3:
         setup = SETUPS[f"{stage}-offload"] | {"optimizer": deepspeed.ops.adam.DeepSpeedCPUAdam}
         kill_twice_and_resume(tmp_path / str(stage), setup)
