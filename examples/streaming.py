@@ -50,7 +50,8 @@ def main() -> None:
             # A rank that has run dry still takes part in the sums, with a loss of zero.
             tokens = (torch.full((0, 2), PADDING) if batch is None else batch).to(device)
             logits, targets = model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()
-            cross_entropy(logits, targets, ignore_index=PADDING, reduction="sum").backward()
+            loss = cross_entropy(logits, targets, ignore_index=PADDING, reduction="sum")
+            torch.autograd.backward(loss)
             optimizer.step()
             optimizer.zero_grad()
             new_lines = torch.tensor(len(tokens), device=device)

@@ -38,7 +38,7 @@ class Loading(Batching):
     def read(self, source: Source, slots: Slots) -> dict[int, Iterator[Chunk]]:
         if self.workers == 0:
             return super().read(source, slots)
-        options = self.options | {"persistent_workers": False}
+        options: dict[str, Any] = self.options | {"persistent_workers": False}
         own_start, numbers = options.pop("worker_init_fn", None), list(slots)
         for worker in range(min(self.workers, len(slots))):
             own = {number: slots[number] for number in numbers[worker :: self.workers]}
@@ -117,7 +117,7 @@ def _collate_as(info: object, collate: Callable[[list[Any]], Any], samples: list
         return collate(samples)
 
 
-def _with_content_apart(chunk: Chunk | None) -> Any:
+def _with_content_apart(chunk: Any) -> Any:
     """Where pin_memory finds it."""
     if chunk is None or not chunk.is_batch:
         return chunk and [None, chunk]

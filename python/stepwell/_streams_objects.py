@@ -107,7 +107,7 @@ class ShardPlaces(Tracked):
         own = reading.shards_of(*share)
         table = np.empty((len(own), _COLUMNS), np.int64)
         plan.memory.fill({self._places: table}, self._box(own))
-        turn, bookmarks = 0, {}
+        turn, bookmarks = 0, dict[int, Bookmark]()
         for index in range(saved["shares"]):
             other = reading.shards_of(index, saved["shares"])
             if other.start < own.stop and own.start < other.stop:

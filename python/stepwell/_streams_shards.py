@@ -42,13 +42,14 @@ class Place(NamedTuple):
 def own_generators() -> Iterator[None]:
     """Keeps what reading draws from the global generators apart from what training draws."""
     torch = sys.modules.get("torch")
-    before = random.getstate(), np.random.get_bit_generator(), torch and torch.get_rng_state()
-    np.random.set_bit_generator(_BITS)
+    numpy: Any = np.random
+    before = random.getstate(), numpy.get_bit_generator(), torch and torch.get_rng_state()
+    numpy.set_bit_generator(_BITS)
     try:
         yield
     finally:
         random.setstate(before[0])
-        np.random.set_bit_generator(before[1])
+        numpy.set_bit_generator(before[1])
         if torch:
             torch.set_rng_state(before[2])
 
