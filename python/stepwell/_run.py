@@ -506,5 +506,11 @@ class Run:
         self._tracker = Tracker(self._group, False)
 
 
+class LoneRun(Run):
+    """For adapters whose processes each train a model of their own, also under a launcher."""
+
+    _find_ranks = staticmethod(_core.Group.alone)
+
+
 def _listed(values: Sequence[object]) -> Sequence[object]:
     return [values] if isinstance(values, str) else values

@@ -138,13 +138,21 @@ class Stored:
         )
 
     def anew(
-        self, memory: Rows, saved: Any, name: str, rank: int | None, how: How
+        self,
+        memory: Rows,
+        saved: Any,
+        name: str,
+        rank: int | None,
+        how: How,
+        like: Arrays | None = None,
     ) -> Callable[[], Any]:
         """Once `memory` is read into, the result gives an object's state in new arrays."""
         named, prefix = self.named(rank), prefix_of(name)
         tags = _without_jax(_tree.arrays_in(saved, name, prefix))
         first = {key: named.get(key, (key,))[0] for key in tags}
-        filled = memory.fill(self.allocate(name, rank, {first[k]: tags[k] for k in tags}, {}), how)
+        filled = memory.fill(
+            self.allocate(name, rank, {first[k]: tags[k] for k in tags}, like or {}), how
+        )
 
         def by_every_name() -> Arrays:
             arrays = filled()

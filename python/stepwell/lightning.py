@@ -1,31 +1,35 @@
 """For Lightning: a CheckpointIO whose checkpoints are a stepwell run."""
 
-import contextlib
 import functools
 import os
 from typing import Any
 
-from lightning.pytorch import Callback
-from lightning.pytorch import __version__ as lightning_version
+from lightning.fabric import Fabric
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import (
     DeepSpeedStrategy,
     FSDPStrategy,
     ModelParallelStrategy,
     Strategy,
+    XLAStrategy,
 )
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
 from . import _core
 from ._errors import InvalidError, UnsupportedError
-from ._lightning_run import BEST, LightningRun, calling_trainer
+from ._lightning_fit import Fit
+from ._lightning_hooks import Hooks, wrap_class
+from ._lightning_run import BEST, LightningRun
+from ._lightning_signals import passing_signals_on
 from ._options import Location
 
 __all__ = ["CheckpointIO"]
 
 # Lightning's scratch files: of the strategies that spawn their ranks, and of the Tuner.
 _SCRATCH = (".temp.ckpt", ".lr_find_", ".scale_batch_size_")
-_WITHOUT_PLUGIN = (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy)
+_NOT_COVERED = (DeepSpeedStrategy, FSDPStrategy, XLAStrategy)
 
 
 class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
@@ -56,13 +60,13 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Location, storage_options: object = None
     ) -> None:
-        if _is_ordinary_file(checkpoint, path):
-            self.__stepwell.forget(str(path))
-            super().save_checkpoint(checkpoint, path, storage_options)
-        elif storage_options is not None:
-            raise InvalidError("stepwell takes no storage_options; its location says where to save")
-        else:
-            self.__stepwell.save(checkpoint, str(path))
+        own = self.__stepwell
+        if own.fit and own.fit.takes(checkpoint):
+            return
+        if "optimizer_states" in checkpoint and own.fit and not _is_scratch(path):
+            _core.warn(f"{path} is a file and not in the run; save with trainer.save_checkpoint")
+        own.forget(str(path))
+        super().save_checkpoint(checkpoint, path, storage_options)
 
     def load_checkpoint(self, path: Location, *arguments: Any, **keywords: Any) -> dict[str, Any]:
         found = None if _is_scratch(path) else self.__stepwell.load(str(path))
@@ -72,51 +76,83 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         if not self.__stepwell.forget(str(path)):
             super().remove_checkpoint(path)
 
-    def teardown(self) -> None:
-        self.__stepwell.close()
-
 
 @functools.cache
 def _watch_trainers() -> None:
-    """Lightning calls no CheckpointIO before the first save, and some strategies never do."""
-    select = getattr(_CheckpointConnector, "_select_ckpt_path", None)
-    if select is None:
+    """Lightning tells a CheckpointIO nothing of its Trainer, and calls it on rank 0 alone."""
+    wrap_class(_CheckpointConnector, "_select_ckpt_path", _begin)
+    wrap_class(Trainer, "save_checkpoint", _save)
+    wrap_class(_MultiProcessingLauncher, "launch", _launch)
+    wrap_class(Fabric, "__init__", _refuse_fabric)
+
+
+def _begin(
+    select: Any, connector: Any, state_fn: Any, ckpt_path: Any, *more: Any, **named: Any
+) -> Any:
+    """Each rank comes here as it starts to fit, validate, test or predict."""
+    trainer = connector.trainer
+    if (run := _run_of(trainer.strategy)) is None:
+        return select(connector, state_fn, ckpt_path, *more, **named)
+    if ckpt_path == "last" and run.checkpoints():
+        ckpt_path = run.resume()
+    path = select(connector, state_fn, ckpt_path, *more, **named)
+    if state_fn == "fit" or str(path).startswith("stepwell:"):
+        _check_strategy(trainer.strategy)
+    # The Tuner and a trial run save nothing.
+    tuning = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+    trains = state_fn == "fit" and not tuning and not trainer.fast_dev_run
+    if trains:
+        path = run.start_of_fit(trainer, path)
+    with Hooks() as hooks:
+        run.attach(trainer, hooks)
+        if trains:
+            run.fit = Fit(trainer, run, hooks)
+        hooks.keep_until(trainer, "_teardown")
+    return path
+
+
+def _save(
+    save: Any,
+    trainer: Any,
+    filepath: Location,
+    weights_only: bool | None = None,
+    storage_options: object = None,
+) -> None:
+    """The run holds only what a fit() under way can be resumed from."""
+    run = _run_of(trainer.strategy)
+    if run and run.fit:
+        if _is_scratch(filepath):
+            run.fit.pause_until_removed(filepath)
+        elif weights_only:
+            if trainer.is_global_zero:
+                _core.warn(
+                    f"weights alone cannot be resumed from, so {filepath} is a file and not in "
+                    "the run"
+                )
+        elif storage_options is not None:
+            raise InvalidError("stepwell takes no storage_options; its location says where to save")
+        else:
+            return run.fit.ask_for_save(str(filepath))
+    if run:
+        run.forget(str(filepath))
+    save(trainer, filepath, weights_only, storage_options)
+
+
+def _launch(launch: Any, launcher: Any, *arguments: Any, **named: Any) -> Any:
+    trainer = named.get("trainer")
+    if not (trainer and trainer.state.fn == "fit" and (run := _run_of(trainer.strategy))):
+        return launch(launcher, *arguments, **named)
+    with passing_signals_on(launcher, run):
+        return launch(launcher, *arguments, **named)
+
+
+def _refuse_fabric(construct: Any, fabric: Any, *arguments: Any, **named: Any) -> None:
+    construct(fabric, *arguments, **named)
+    if _run_of(fabric.strategy):
         raise UnsupportedError(
-            f"Lightning {lightning_version} has no _select_ckpt_path, which stepwell relies on; "
-            "install Lightning 2.6"
+            "CheckpointIO serves Lightning's Trainer, and not Fabric; in Fabric's loop, track the "
+            "model and the optimizer with stepwell.Run"
         )
-
-    @functools.wraps(select)
-    def select_and_check(
-        self: Any, state_fn: Any, ckpt_path: Any, *more: Any, **keywords: Any
-    ) -> Any:
-        trainer = self.trainer
-        if (run := _run_of(trainer.strategy)) is None:
-            return select(self, state_fn, ckpt_path, *more, **keywords)
-        if ckpt_path == "last" and run.checkpoints():
-            ckpt_path = run.resume()
-        path = select(self, state_fn, ckpt_path, *more, **keywords)
-        if state_fn == "fit" or str(path).startswith("stepwell:"):
-            _check_strategy(trainer.strategy)
-        # The Tuner and a trial run save nothing.
-        tuning = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
-        if state_fn != "fit" or tuning or trainer.fast_dev_run:
-            return path
-        if not any(isinstance(callback, _Watch) for callback in trainer.callbacks):
-            trainer.callbacks.insert(0, _Watch())
-        stock = type(trainer.strategy).save_checkpoint is Strategy.save_checkpoint
-        return run.start_of_fit(trainer, path, together=stock and trainer.world_size > 1)
-
-    save = Strategy.save_checkpoint
-
-    @functools.wraps(save)
-    def save_on_all_ranks(self: Any, *arguments: Any, **keywords: Any) -> None:
-        run = _run_of(self)
-        with run.saving(self.is_global_zero) if run else contextlib.nullcontext():
-            save(self, *arguments, **keywords)
-
-    _CheckpointConnector._select_ckpt_path = select_and_check
-    Strategy.save_checkpoint = save_on_all_ranks  # type: ignore[method-assign, unused-ignore]
 
 
 def _run_of(strategy: Any) -> LightningRun | None:
@@ -127,51 +163,26 @@ def _run_of(strategy: Any) -> LightningRun | None:
     return vars(plugin)["_CheckpointIO__stepwell"] if isinstance(plugin, CheckpointIO) else None
 
 
-class _Watch(Callback):  # type: ignore[misc]
-    """Opens the run as training starts, and tells it of each batch, so that it sees a hang."""
-
-    def on_train_start(self, trainer: Any, _module: object) -> None:
-        if trainer.checkpoint_callbacks and (run := _run_of(trainer.strategy)):
-            run.start_of_training()
-
-    def on_train_batch_end(self, trainer: Any, *_: object, **__: object) -> None:
-        if run := _run_of(trainer.strategy):
-            run.end_batch()
-
-    on_validation_batch_end = on_train_batch_end
-
-
 def _check_strategy(strategy: Any) -> None:
     name, plugin = type(strategy).__name__, strategy._checkpoint_io
-    if isinstance(strategy, _WITHOUT_PLUGIN):
+    if isinstance(strategy, _NOT_COVERED):
         raise UnsupportedError(
-            f"Lightning's {name} saves and loads without a CheckpointIO, so nothing would reach "
-            "the run; use DDP, or write the loop with stepwell.Run, which takes FSDP2"
+            f"stepwell does not cover Lightning's {name}, so nothing would reach the run; use "
+            "DDP, or shard the model with ModelParallelStrategy"
         )
     if not isinstance(plugin, CheckpointIO):
         raise UnsupportedError(
             f"{type(plugin).__name__} would hide the end of fit(), and a failed last save, from "
             "stepwell, which saves in the background by itself; give Trainer the plug-in directly"
         )
-    for method in ("save_checkpoint", "load_checkpoint"):
-        if getattr(type(strategy), method) is not getattr(Strategy, method):
-            _core.warn(
-                f"{name} has its own {method}, which passes the run by unless it calls the "
-                "strategy's checkpoint_io"
-            )
+    stock = ModelParallelStrategy if isinstance(strategy, ModelParallelStrategy) else Strategy
+    for method, effect in (
+        ("save_checkpoint", "is called only for files, and not for the run's checkpoints"),
+        ("load_checkpoint", "passes the run by unless it calls the strategy's checkpoint_io"),
+    ):
+        if getattr(type(strategy), method) is not getattr(stock, method):
+            _core.warn(f"{name} has its own {method}, which {effect}")
 
 
 def _is_scratch(path: Location) -> bool:
     return os.path.basename(path).startswith(_SCRATCH)
-
-
-def _is_ordinary_file(checkpoint: dict[str, Any], path: Location) -> bool:
-    """The run holds only what a fit() under way can be resumed from."""
-    if _is_scratch(path) or ((trainer := calling_trainer()) and trainer.state.finished):
-        return True
-    if not {"global_step", "state_dict"} <= checkpoint.keys():
-        raise InvalidError("CheckpointIO serves Lightning's Trainer; with Fabric, use stepwell.Run")
-    if "optimizer_states" in checkpoint:
-        return False
-    _core.warn(f"weights alone cannot be resumed from, so {path} is a file and not in the run")
-    return True

@@ -19,8 +19,9 @@ import lightning  # noqa: E402
 import stepwell as sw  # noqa: E402
 import torch  # noqa: E402
 from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
+from lightning.pytorch.plugins.environments import LightningEnvironment  # noqa: E402
 from lightning.pytorch.plugins.io import AsyncCheckpointIO  # noqa: E402
-from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy  # noqa: E402
+from lightning.pytorch.strategies import FSDPStrategy, SingleDeviceStrategy  # noqa: E402
 from lightning.pytorch.tuner import Tuner  # noqa: E402
 from stepwell.lightning import CheckpointIO  # noqa: E402
 
@@ -157,14 +158,23 @@ def test_what_passes_the_plugin_by_is_named_before_the_first_step(location, capf
         def save_checkpoint(self, *_, **__):
             pass
 
-    sharded = new_trainer(CheckpointIO(location), strategy=ModelParallelStrategy(), devices=1)
+    sharded = new_trainer(CheckpointIO(location), devices=1)
+    # A Trainer refuses to be made with it on CPUs.
+    sharded._accelerator_connector.strategy = FSDPStrategy(
+        sharded.accelerator, [], LightningEnvironment(), CheckpointIO(location)
+    )
     wrapped = new_trainer(AsyncCheckpointIO(CheckpointIO(location)))
-    for trainer, name in [(sharded, "ModelParallelStrategy"), (wrapped, "AsyncCheckpointIO")]:
+    for trainer, name in [(sharded, "FSDPStrategy"), (wrapped, "AsyncCheckpointIO")]:
         with pytest.raises(sw.UnsupportedError, match=name):
             trainer.fit(Net(hooks={0: pytest.fail}), loader())
+    with pytest.raises(sw.UnsupportedError, match="not Fabric"):
+        lightning.Fabric(accelerator="cpu", plugins=CheckpointIO(location))
+    with pytest.raises(NotImplementedError, match="ModelParallelStrategy"):
+        strategy = lightning.fabric.strategies.ModelParallelStrategy(print)
+        lightning.Fabric(accelerator="cpu", strategy=strategy, plugins=CheckpointIO(location))
     fit(CheckpointIO(location), Net(), epochs=1, strategy=OwnWay())
     assert "OwnWay has its own save_checkpoint" in capfd.readouterr().err
-    fit(CheckpointIO(location), Net(), epochs=1, enable_checkpointing=False)
+    fit(CheckpointIO(f"{location}2"), Net(), epochs=1, enable_checkpointing=False)
     assert "checkpointing is off" in capfd.readouterr().err
 
 
@@ -211,18 +221,24 @@ def test_a_step_whose_first_save_failed_is_saved_again(location):
         def on_train_epoch_start(self):
             resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
 
-        def on_train_epoch_end(self):
+        def val_dataloader(self):
+            return loader()
+
+        def validation_step(self, _batch):
+            self.log("val_score", 3.0)
+
+        def on_validation_start(self):
             with pytest.raises(sw.NoSpaceError):
-                io._CheckpointIO__stepwell._run.wait()
+                io._CheckpointIO__stepwell.fit.wait()
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     (net := TooLargeAtFirst()).register_buffer("ballast", torch.ones(2**19))
-    callbacks = [ModelCheckpoint(every_n_train_steps=4), ModelCheckpoint(monitor="score")]
+    callbacks = [ModelCheckpoint(every_n_train_steps=3), ModelCheckpoint(monitor="val_score")]
     try:
-        fit(io, net, epochs=1, callbacks=callbacks)
+        fit(io, net, epochs=1, callbacks=callbacks, val_check_interval=3, num_sanity_val_steps=0)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert [one.metrics for one in sw.open(location).checkpoints()] == [{"score": 3}]
+    assert sw.open(location).checkpoint(3).metrics == {"val_score": 3}
 
 
 def test_weights_alone_go_to_a_file_and_the_run_still_resumes(location):
@@ -238,6 +254,49 @@ def test_a_save_after_fit_writes_the_file_that_it_names(location, stepwell):
     trainer.save_checkpoint("final.ckpt")
     assert bits(Net.load_from_checkpoint("final.ckpt")) == bits(net)
     assert stepwell.status(location)["state"] == "completed"
+
+
+def test_the_end_is_saved_and_retires_neither_the_best_nor_the_name_of_the_last(location):
+    def train(path, **options):
+        callbacks = [ModelCheckpoint("files", monitor="score", save_last=True)]
+        io = CheckpointIO(location, keep=sw.Keep(last=1))
+        new_trainer(io, callbacks=callbacks, **options).fit(Net(), loader(), ckpt_path=path)
+
+    train(None, epochs=3)
+    assert steps_of(location) == [8, 12]
+    train(os.path.realpath("files/last.ckpt"))
+    assert steps_of(location) == [8, 16]
+
+
+def test_a_subclass_and_the_modules_hooks_have_their_say(location):
+    class Marking(CheckpointIO):
+        def save_checkpoint(self, checkpoint, *more, **named):
+            super().save_checkpoint(checkpoint | {"mark": 7}, *more, **named)
+
+    class Partial(Net):
+        def on_save_checkpoint(self, checkpoint):
+            del checkpoint["state_dict"]["layers.0.bias"]
+
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["state_dict"]["layers.0.bias"] = torch.zeros(4)
+            checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = 0.0
+            assert checkpoint["mark"] == 7 and 0 in checkpoint["optimizer_states"][0]["state"]
+
+    fit(Marking(location), Partial(), epochs=1)
+    assert "layers.0.bias" not in sw.open(location).latest().read()
+    assert fit(Marking(location), Partial(), epochs=2)["layers.0.bias"] == bytes(16)
+
+
+def test_a_save_on_an_exception_resumes(location):
+    class Failing(Net):
+        def on_train_batch_start(self, *_):
+            assert self.global_step < 6
+
+    callbacks = [ModelCheckpoint(save_on_exception=True)]
+    with pytest.raises(AssertionError):
+        fit(CheckpointIO(location), Failing(), callbacks=callbacks)
+    fit(CheckpointIO(location), Net(1, {1: pytest.fail}), epochs=2)
+    assert steps_of(location) == [4, 6, 8]
 
 
 def test_the_tuner_leaves_the_run_alone(location):
