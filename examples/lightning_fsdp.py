@@ -29,7 +29,7 @@ parser.add_argument("--steps", type=int, default=200)
 args = parser.parse_args()
 
 
-class NextByte(lightning.LightningModule):
+class NextByte(lightning.LightningModule):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.embed = nn.Embedding(256, 16)

@@ -7,7 +7,7 @@ import itertools
 import math
 import random
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -240,13 +240,14 @@ class _Loader:
         return self._counted(self._begin(), None)
 
     def _begin(self) -> Iterator[Any]:
+        loader: Iterable[Any] = self.loader
         if not self._shows_indices:
-            return iter(self.loader)
+            return iter(loader)
         # A DataLoader refuses a new sampler, and hands this one to its iterator.
         attributes, key = vars(self.loader), self._sampler_key
         sampler, attributes[key] = attributes[key], _Sampler(attributes[key], self._indices)
         try:
-            return iter(self.loader)
+            return iter(loader)
         finally:
             attributes[key] = sampler
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from . import _core, _tree
@@ -86,7 +87,7 @@ class Fit:
     def _open(self) -> Loaded | None:
         trainer, plugin = self._trainer, self._plugin
         self._signals.register()
-        options = plugin.options | {
+        options: dict[str, Any] = plugin.options | {
             "keep": _with_best(plugin.options.get("keep"), trainer),
             "stop_signals": self._signals.for_run(plugin.options),
         }
@@ -184,8 +185,7 @@ class Fit:
         self._between_batches(EPOCH)
 
     def _after_training(self, end: Callable[[], None]) -> None:
-        callbacks = self._trainer.checkpoint_callbacks
-        if any(not getattr(one, "save_weights_only", False) for one in callbacks):
+        if _saving_callbacks(self._trainer):
             self._between_batches(EPOCH, save=True)
         end()
         self._between_batches(EPOCH)
@@ -286,7 +286,8 @@ class Fit:
             loop, place = self._cut_short or now
             loop["state_dict"].pop("combined_loader", None)  # the place has it
             checkpoint["loops"]["fit_loop"], checkpoint["epoch"] = loop, self._epoch
-        self._given = given = []
+        given: list[dict[str, Any]] = []
+        self._given = given
         try:
             trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, self._last_path)
         finally:
@@ -328,11 +329,16 @@ def _own_state(optimizer: Any) -> Any:
     return {} if hasattr(optimizer, "consolidate_state_dict") else optimizer.state_dict()
 
 
+def _saving_callbacks(trainer: Any) -> list[Any]:
+    callbacks = trainer.checkpoint_callbacks
+    return [one for one in callbacks if not getattr(one, "save_weights_only", False)]
+
+
 def _with_best(keep: Any, trainer: Any) -> Any:
     """A stop and the end of training save too, which must not retire ModelCheckpoint's best."""
     keep = Keep() if keep is None else keep
-    for callback in trainer.checkpoint_callbacks if isinstance(keep, Keep) else ():
-        if getattr(callback, "monitor", None) and not callback.save_weights_only and not keep.best:
+    for callback in _saving_callbacks(trainer) if isinstance(keep, Keep) else ():
+        if isinstance(callback, ModelCheckpoint) and callback.monitor and not keep.best:
             return dataclasses.replace(keep, best=callback.monitor, mode=callback.mode)
     return keep
 
@@ -350,8 +356,12 @@ def _check_callbacks(trainer: Any) -> None:
     """For what the first save would fail on."""
     if any(getattr(one, "save_last", None) == "link" for one in trainer.checkpoint_callbacks):
         raise InvalidError("save_last='link' needs a file to link to; io.resume() replaces it")
+    # The user's code may yet take them out of the checkpoint.
+    hooks = [one.on_save_checkpoint for one in (trainer.lightning_module, *trainer.callbacks)]
+    hooks.append(trainer.strategy.checkpoint_io.save_checkpoint)
+    stock = all(one.__module__.startswith(("lightning.", "stepwell.")) for one in hooks)
     for holder in (trainer.lightning_module, trainer.datamodule):
-        if holder is not None and trainer.checkpoint_callbacks:
+        if holder is not None and stock and _saving_callbacks(trainer):
             name = holder.CHECKPOINT_HYPER_PARAMS_KEY
             _tree.Split(dict(holder.hparams), name, f"{name}.")
 

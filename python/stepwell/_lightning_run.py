@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
@@ -21,9 +21,6 @@ from ._process import canonical
 from ._reading import CheckpointInfo, Reader
 from ._torch_optimizers import _with_those_inside, _without_casts
 
-if TYPE_CHECKING:
-    from ._lightning_fit import Fit
-
 RESUME = "stepwell:resume"
 BEST = "stepwell:best"
 PATHS = "lightning.paths"
@@ -37,7 +34,7 @@ _CHECKPOINT_PATH = re.compile(r"(.+)/steps/(\d+-\w+-\d+)/*")
 class LightningRun:
     def __init__(self, location: Location | None, options: dict[str, Any]) -> None:
         self.location, self.options = location, options
-        self.fit: Fit | None = None
+        self.fit: Any = None  # the Fit that is under way
         self.step: int | None = None  # that the last fit has published
         self.steps: dict[str, int] = {}  # by the paths that Lightning knows them under
         self._trainer: Any = None  # while it is at work
@@ -101,7 +98,7 @@ class LightningRun:
         """None if `path` is an ordinary file."""
         self._loaded = None
         if path == RESUME and self.fit:
-            loaded = self.fit.restore()
+            loaded: Loaded = self.fit.restore()
         elif (which := self._choose(path)) is not None:
             loaded = self._read(which)
         else:

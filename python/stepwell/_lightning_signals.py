@@ -6,18 +6,16 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from torch.multiprocessing import ProcessExitedException
+from torch.multiprocessing.spawn import ProcessExitedException
 
 from . import _core
 from ._errors import Stopped
 from ._lightning_hooks import Hooks
+from ._lightning_run import LightningRun
 from ._run import Run, _listed
-
-if TYPE_CHECKING:
-    from ._lightning_run import LightningRun
 
 
 def _stop_signals(options: dict[str, Any]) -> list[int]:
@@ -57,7 +55,7 @@ class Signals:
 
 
 @contextlib.contextmanager
-def passing_signals_on(launcher: Any, run: "LightningRun") -> Iterator[None]:
+def passing_signals_on(launcher: Any, run: LightningRun) -> Iterator[None]:
     """In the process that spawns or forks the ranks, which is none of them."""
     parent = os.getpid()
 

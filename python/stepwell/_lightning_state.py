@@ -174,7 +174,7 @@ class Loaded:
             numbered = dict(enumerate(_parameters_of(optimizer)))
             like |= self._like("trainer", f"trainer/optimizer_states.{index}.state.", numbered)
         self._rest = self._read("trainer", None, like)
-        self._own = dict if own is None else self._read("rank", own, {})
+        self._own: Callable[[], Any] = dict if own is None else self._read("rank", own, {})
         self._optimizers: list[list[Callable[[], Any]]] = []
         self.converted: list[Any] = []  # as in Optimizer.notes
         for name in () if own is None else map(_optimizer, itertools.count()):
@@ -204,7 +204,7 @@ class Loaded:
     def _like(self, owner: str, prefix: str, parameters: dict[Any, Any]) -> dict[str, Any]:
         """The sharded parameter of each array of an optimizer's state."""
         sharded = {f"{prefix}{key}": one for key, one in parameters.items() if is_sharded(one)}
-        like = {}
+        like: dict[str, Any] = {}
         for name in self._stored.names_of(owner) if sharded else ():
             start = name
             while start and start not in sharded:

@@ -132,7 +132,8 @@ def _save(
         elif storage_options is not None:
             raise InvalidError("stepwell takes no storage_options; its location says where to save")
         else:
-            return run.fit.ask_for_save(str(filepath))
+            run.fit.ask_for_save(str(filepath))
+            return
     if run:
         run.forget(str(filepath))
     save(trainer, filepath, weights_only, storage_options)

@@ -287,6 +287,19 @@ def test_a_subclass_and_the_modules_hooks_have_their_say(location):
     assert fit(Marking(location), Partial(), epochs=2)["layers.0.bias"] == bytes(16)
 
 
+def test_hyperparameters_that_cannot_be_saved_are_refused_before_the_first_step(location):
+    class Dropping(Net):
+        def on_save_checkpoint(self, checkpoint):
+            del checkpoint["hyper_parameters"]
+
+    refused, dropping = Net(hooks={0: pytest.fail}), Dropping()
+    refused.hparams.scale = dropping.hparams.scale = slice(2)
+    with pytest.raises(sw.InvalidError, match=r"hyper_parameters\.scale"):
+        fit(CheckpointIO(location), refused)
+    fit(CheckpointIO(location), dropping, epochs=1)
+    assert steps_of(location) == [4]
+
+
 def test_a_save_on_an_exception_resumes(location):
     class Failing(Net):
         def on_train_batch_start(self, *_):
