@@ -128,9 +128,9 @@ class Importer:
             self._plan_other(tracked)
         elif tracked.holds_weights:
             raise UnsupportedError(
-                f"'{tracked.name}' is a {tracked.kind()}, which an import cannot fill. It fills "
-                "PyTorch's modules and optimizers, plain or under DDP or FSDP2; a job with "
-                "DeepSpeed can then resume that run"
+                f"'{tracked.name}' is a {type(tracked.value).__name__}, which an import cannot "
+                "fill. It fills PyTorch's modules and optimizers, plain or under DDP or FSDP2; a "
+                "job with DeepSpeed can then resume that run"
             )
         else:
             self._missing(tracked, f"a {tracked.kind()} is not imported")
