@@ -3,6 +3,8 @@
 import dataclasses
 import os
 import re
+import sys
+from pathlib import Path
 from typing import Any, NamedTuple
 
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
@@ -519,3 +521,10 @@ def test_a_reader_needs_no_jax(location, processes, tmp_path):
         "assert 'jax' not in sys.modules\n"
     )
     assert start_script(processes, script, location).wait().stdout == "1 (4,)\n"
+
+
+@long
+def test_keras_on_this_back_end_resumes_to_the_same_bits(processes):
+    words = Path(__file__).with_name("test_keras.py"), "-k", "called_again_after_an_exception"
+    env = {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
+    assert "1 passed" in processes.run(sys.executable, "-m", "pytest", *words, env=env).stdout

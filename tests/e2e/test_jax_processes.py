@@ -234,5 +234,5 @@ def test_the_example_under_srun_without_mpi(processes, stepwell, environment):
     environment.update(ENVIRONMENT, JAX_PLATFORMS="cpu")
     cluster = Slurm(Cluster(processes)).cluster
     words = sys.executable, EXAMPLE, "run", "--distributed", "--steps", 5
-    cluster.run("srun", "--nodes=2", "--mpi=none", *words, timeout=300)
+    cluster.start("srun", "--nodes=2", "--mpi=none", *words).wait(timeout=300)
     assert [(one["step"], one["ranks"]) for one in stepwell.ls("run")] == [(5, 2)]
