@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -16,6 +16,13 @@ from ._errors import DamagedError, InvalidError, MismatchError, UnsupportedError
 _ALIGNMENT = 64  # XLA takes over such a buffer on the CPU, and copies any other
 _WINDOWS, _WINDOW = 256, 256  # a sample of a replica, and the bytes in each window
 _WORTH_A_TRANSFER = 2**20  # bytes of a replica, to bring it from an accelerator for a comparison
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def _with_transfers(function: _Function) -> _Function:
+    """Also in a script that has JAX refuse them."""
+    return cast(_Function, jax.transfer_guard("allow")(function))
 
 
 def owns(kind: type) -> bool:
@@ -101,7 +108,7 @@ def _add_absent(boxes: Boxes, name: str, dtype: Any, shape: Shape, how: How) -> 
     _numpy_arrays.describe(boxes, {name: np.zeros(nothing, dtype)}, how)
 
 
-@jax.transfer_guard("allow")
+@_with_transfers
 def describe(boxes: Boxes, arrays: Arrays, how: How) -> None:
     """On the CPU the rows point into the arrays. An accelerator's shards come to the host first."""
     found = []
@@ -203,11 +210,11 @@ def allocate(name: str, dtype: str, shape: Shape, like: Any, form: Form | None) 
     return jax.ShapeDtypeStruct(shape, kind, sharding=sharding, weak_type="weak" in form)
 
 
-@jax.transfer_guard("allow")
+@_with_transfers
 def fill(boxes: Boxes, arrays: Arrays, how: How) -> Callable[[], Arrays]:
     made = {name: _fill(boxes, name, array, how) for name, array in arrays.items()}
 
-    @jax.transfer_guard("allow")
+    @_with_transfers
     def filled() -> Arrays:
         return {name: make() for name, make in made.items()}
 

@@ -35,7 +35,7 @@ def is_named_tuple(value: object) -> bool:
 
 def is_function(value: object) -> bool:
     """Such as an activation among a model's leaves. The script brings its own."""
-    return callable(value) and (hasattr(value, "__name__") or type(value) is functools.partial)
+    return isinstance(value, functools.partial) or (callable(value) and hasattr(value, "__name__"))
 
 
 def is_registered(value: object) -> bool:
