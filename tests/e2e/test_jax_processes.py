@@ -86,7 +86,7 @@ def test_processes_started_by_hand_resume_to_the_same_bits(tmp_path, capfd):
     on_processes(1, 3, job, broken, 6)
     assert len(digests(broken) | digests(unbroken)) == 1
     assert sw.open(broken).latest().ranks == 2
-    assert len(list(broken.glob("steps/*6-*/model-*.safetensors"))) == 2
+    assert len(list(broken.glob("steps/000000006-*/model-*.safetensors"))) == 2
     assert "resumed from step 2" in capfd.readouterr().err
 
 
