@@ -7,7 +7,7 @@ import torch
 
 from . import _core, _torch_arrays, _tree
 from ._boxes import How, Row
-from ._deepspeed_checks import check_engine, not_alone, refuse_parts_of_engines
+from ._deepspeed_checks import check_engine, not_alone, refuse_parts_of_engines, warn_of_other_bits
 from ._deepspeed_optimizers import FlatOptimizer, WholeOptimizer
 from ._deepspeed_partitions import (
     Master,
@@ -28,7 +28,7 @@ from ._torch_objects import Module, _Loading, _state_of
 from ._torch_ranges import FlatRange
 from ._torch_wrappers import plain_keys
 
-_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _ACCUMULATING = (
     "has gradients that no update has used yet, which a checkpoint cannot hold; make each step of "
@@ -118,6 +118,8 @@ class Engine(Module):
         if self.how.subset or self.how.on_resize is not None:
             raise InvalidError(f"track the engine '{self.name}' without Subset or PerRank")
         check_engine(self.name, self.value)
+        if context.rank == 0:
+            warn_of_other_bits(self.name, self.value)
         for name, value in context.tracked.items() if is_wrapped(self.value) else ():
             if value is inner_optimizer(self.value) or value is self.value.basic_optimizer:
                 raise not_alone(name, "is the optimizer of a DeepSpeed engine")
@@ -236,7 +238,6 @@ class Progress(Tracked):
     def state(self, context: Context) -> Any:
         engine, names = self.value, context.tensor_names
         state = {key: getattr(engine, key) for key in _COUNTERS}
-        state["gradient_accumulation_steps"] = engine.gradient_accumulation_steps()
         if scaler := self._loss_scaler():
             state["loss_scale"] = {key: getattr(scaler, key) for key in _LOSS_SCALE}
         if scaler := self._autocast_scaler():
@@ -268,9 +269,8 @@ class Progress(Tracked):
         engine = self.value
         for key in _COUNTERS:
             setattr(engine, key, state[key])
-        # It tells the end of an update by this count.
-        if (steps := engine.gradient_accumulation_steps()) != state["gradient_accumulation_steps"]:
-            engine.micro_steps = engine.global_steps * steps
+        # It tells the end of an update by this count, and updates may now be of another length.
+        engine.micro_steps = engine.global_steps * engine.gradient_accumulation_steps()
         if scaler := self._loss_scaler():
             for key, value in state.get("loss_scale", {}).items():
                 setattr(scaler, key, value)

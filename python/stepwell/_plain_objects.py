@@ -14,6 +14,8 @@ from ._errors import InvalidError
 from ._memory import TAGS, is_array, library
 from ._objects import Context, Generator, GlobalGenerators, Tracked
 from ._stored import Plan
+from ._streams import Batched, Streams
+from ._streams_objects import ShardPlaces
 
 
 class Array(Tracked):
@@ -46,7 +48,7 @@ class Container(Tracked):
         return self.value
 
     def load(self, state: Any) -> None:
-        if _assign(self.value, state, self._keep_new) is not self.value:
+        if assign(self.value, state, self._keep_new) is not self.value:
             raise InvalidError(f"'{self.name}' was saved as a {type(state).__name__}; track one")
 
     def plan(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
@@ -97,9 +99,9 @@ def _may_be_rebound(array: Any) -> bool:
     return is_writable and not getattr(array, "requires_grad", False)
 
 
-def _assign(current: Any, saved: Any, keep_new: bool) -> Any:
+def assign(current: Any, saved: Any, keep_new: bool) -> Any:
     if isinstance(current, MutableMapping) and isinstance(saved, dict):
-        merged = {key: _assign(current.get(key), item, keep_new) for key, item in saved.items()}
+        merged = {key: assign(current.get(key), item, keep_new) for key, item in saved.items()}
         if not keep_new:
             current.clear()
         for key, item in merged.items():
@@ -129,6 +131,8 @@ class Position(Tracked):
 def class_for(name: str, value: Any) -> type[Tracked]:
     if isinstance(value, Batches):
         return Position
+    if isinstance(value, Streams | Batched):
+        return ShardPlaces
     if isinstance(
         value, random.Random | np.random.Generator | np.random.RandomState | GlobalGenerators
     ):

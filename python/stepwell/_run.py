@@ -10,7 +10,7 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Literal, Self, SupportsFloat
 
-from . import _core, _errors, _group, _peft, _pretrained, _process, _stacks, _workers
+from . import _core, _errors, _group, _jax_group, _peft, _pretrained, _process, _stacks, _workers
 from ._batches import Batches
 from ._errors import Error, InvalidError, NotOwnerError, Stopped
 from ._kinds import adopt
@@ -138,6 +138,8 @@ class Run:
             self._signals.close()  # a notebook keeps the traceback, and so this object
             raise
         self._tracker = Tracker(self._group, bool(allow_change))
+        self._tracker.compares_all = compare == "all"
+        self._jax_processes = _jax_group.processes()
         if rng:
             self._tracker.add_generators()
 
@@ -198,6 +200,7 @@ class Run:
         self._total = whole("steps", steps)
         _stacks.offer(os.getpid())
         with self._failing_the_job():
+            _jax_group.check_order(self._jax_processes, self._group)
             options = self._options | self._late_options()
             if earlier := _process.left_open(self._location):
                 earlier._give_way()
@@ -285,6 +288,7 @@ class Run:
 
     def _loop(self, total: int) -> Iterator[int]:
         core = self._started()
+        self._tracker.before_steps()
         number = self._loops = self._loops + 1
         core.set_in_loop(True)
         self._ctrl_c.catch(core)
@@ -511,6 +515,12 @@ class Run:
         self._signals.close()
         self._tracker.close()
         self._tracker = Tracker(self._group, False)
+
+
+class LoneRun(Run):
+    """For adapters whose processes each train a model of their own, also under a launcher."""
+
+    _find_ranks = staticmethod(_core.Group.alone)
 
 
 def _listed(values: Sequence[object]) -> Sequence[object]:

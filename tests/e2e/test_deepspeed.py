@@ -24,7 +24,7 @@ from support.engines import (
     update,
     weights_of,
 )
-from support.forks import in_fork, kill_this_process
+from support.forks import kill_this_process
 from support.program import BUILD
 from support.runs import restore, save_one, steps_of
 from support.torch_ranks import on_ranks, statuses_of_ranks
@@ -48,6 +48,7 @@ SETUPS = {
     "3-autocast": {
         "stage": 3,
         "dtype": "fp32",
+        "zero": {"stage3_param_persistence_threshold": 0},
         "torch_autocast": {"enabled": True, "dtype": "bfloat16"},
     },
 }
@@ -96,7 +97,7 @@ def kill_twice_and_resume(folder, setup, ranks=2):
     assert steps_of(folder / "killed") == [2, 4, 6]
     on_ranks(ranks, train, folder / "killed", setup, 8, None, 2)
     whole = saved_state(folder / "whole")
-    assert whole["engine"]["skipped_steps"] < 7
+    assert whole["engine"]["skipped_steps"] == (3 if setup.get("dtype") == "fp16" else 0)
     assert_same_bits(saved_state(folder / "killed"), whole)
 
 
@@ -133,8 +134,6 @@ def test_zero_3_resumes_to_the_same_bits_and_in_another_stage_on_other_ranks(tmp
 @long
 @pytest.mark.parametrize("setup", SETUPS)
 def test_a_killed_job_resumes_to_the_same_bits(tmp_path, setup):
-    if setup.endswith("fp16") and not deepspeed.get_accelerator().is_fp16_supported():
-        pytest.skip("DeepSpeed has no fp16 on this processor")
     kill_twice_and_resume(tmp_path, SETUPS[setup], 3 if setup[0] == "2" else 2)
 
 
@@ -146,7 +145,7 @@ def load_cpu_adam():
 @pytest.mark.skipif(not shutil.which("ninja"), reason="DeepSpeed compiles its CPU Adam with ninja")
 def test_deepspeeds_own_cpu_adam_resumes_to_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(BUILD / "torch-extensions"))
-    assert in_fork(load_cpu_adam) == 0
+    on_ranks(1, load_cpu_adam)
     for stage in 2, 3:
         setup = SETUPS[f"{stage}-offload"] | {"optimizer": deepspeed.ops.adam.DeepSpeedCPUAdam}
         kill_twice_and_resume(tmp_path / str(stage), setup)
@@ -370,6 +369,16 @@ def track_what_is_not_covered(folder):
 
 def test_parts_of_an_engine_and_state_that_cannot_be_cut_are_refused(tmp_path):
     on_ranks(1, track_what_is_not_covered, tmp_path)
+
+
+def restore_under_autocast(location):
+    restore(location, model=build(**SETUPS["3-autocast"] | {"zero": {}}))
+
+
+@long
+def test_a_setup_whose_bits_depend_on_the_age_of_the_process_is_warned_of(location, capfd):
+    on_ranks(1, restore_under_autocast, location)
+    assert "set stage3_param_persistence_threshold to 0" in capfd.readouterr().err
 
 
 def track_an_uncovered_mode(location, mode):
