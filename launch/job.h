@@ -21,6 +21,8 @@ class Job {
   // It calls `while_training` often while the ranks train.
   [[nodiscard]] Ending run(const std::function<void()>& while_training = {});
 
+  void lose_host(const std::string& host) { report_.lose_host(host); }
+
   // In place of `run`. `abandon` ends the job, and returns the last of its standard error.
   [[nodiscard]] bool has_ended() { return launcher_.child().status().has_value(); }
   std::string abandon();

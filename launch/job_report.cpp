@@ -90,6 +90,10 @@ void JobReport::note_failure(int status, std::string what) {
   uncaught_ = true;
 }
 
+void JobReport::lose_host(const std::string& host) {
+  if (!lost_) lost_ = {.hosts = {host}, .what = "is down or cut off"};
+}
+
 // A run can also fail before it has started.
 void JobReport::end_run() { runs_ended_ = std::min(runs_ended_ + 1, runs_started_); }
 

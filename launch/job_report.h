@@ -19,6 +19,7 @@ class JobReport {
   // Ignores what it does not understand, since a newer library may say more.
   void read_event(std::string_view json);
   void read_line(std::string_view line);
+  void lose_host(const std::string& host);
 
   // For an end that `launch` itself has seen. A rank's own account is preferred.
   void note_failure(int status, std::string what);

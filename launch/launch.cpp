@@ -134,10 +134,16 @@ class Launch {
     const Variables variables = exported();
     std::unique_ptr<Job> job = standby_.release(placement, variables);
     if (!job) job = std::make_unique<Job>(plan_, placement, variables, stop_, console_);
-    const auto keep_standby = [&] {
+    (void)snapshots_.take_vanished_hosts();
+    const auto while_training = [&] {
+      // With a second host, the ranks there would say so themselves.
+      if (placement.hosts.size() == 1 &&
+          snapshots_.take_vanished_hosts().contains(placement.hosts[0].name)) {
+        job->lose_host(placement.hosts[0].name);
+      }
       if (plan_.standby) standby_.keep_ready(placement, [&] { return exported(); });
     };
-    return {job->run(keep_standby), job->report()};
+    return {job->run(while_training), job->report()};
   }
 
   void turn_elastic() {

@@ -140,8 +140,15 @@ void Keepers::tick() {
       continue;
     }
     unfit_.insert(keeper.started_on);
+    const std::lock_guard lock(mutex_);
+    if (keeper.link && !keeper.link->host_answers()) vanished_.insert(keeper.started_on);
   }
   for (const auto& [id, why] : lost) lose(id, why);
+}
+
+std::set<std::string> Keepers::take_vanished() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(vanished_, {});
 }
 
 void Keepers::lose(std::int64_t id, const std::string& why) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <mutex>
 #include <set>
 
 #include "launch/switchboard.h"
@@ -26,6 +27,9 @@ class Keepers {
 
   [[nodiscard]] bool has(std::int64_t id) const { return keepers_.contains(id); }
   [[nodiscard]] std::vector<memory::KeeperInfo> answering() const;
+
+  // For any thread. The hosts that have stopped answering since the last call, by the plan's names.
+  [[nodiscard]] std::set<std::string> take_vanished();
 
  private:
   struct Keeper {
@@ -57,6 +61,8 @@ class Keepers {
   std::int64_t started_ = 0;
   std::vector<Waiting> waiting_;
   std::set<std::string> unfit_;  // to be a spare
+  std::mutex mutex_;             // for `vanished_`
+  std::set<std::string> vanished_;
   std::string last_failure_;
   Duration silence_limit_{0};
   std::string wanted_ = wire::encode(memory::Wanted{});

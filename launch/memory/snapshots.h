@@ -19,6 +19,8 @@ class Snapshots {
   // `run` is as in an Ending.
   [[nodiscard]] std::optional<std::int64_t> newest_step(const std::string& run);
 
+  [[nodiscard]] std::set<std::string> take_vanished_hosts() { return keepers_.take_vanished(); }
+
   // As `launch` ends: those of the runs that have not ended.
   [[nodiscard]] std::vector<std::string> describe_kept();
 
