@@ -218,7 +218,7 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("case", [one if one != "workers" else long(one) for one in LOADERS])
+@pytest.mark.parametrize("case", [*list(LOADERS)[:2], *map(long, list(LOADERS)[2:])])
 def test_a_loader_goes_on_anywhere_as_the_unbroken_one_does(location, case, capfd):
     job = LOADERS[case]
     job.train("stock")

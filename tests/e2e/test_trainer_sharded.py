@@ -60,6 +60,7 @@ class Job:
     changes: dict = dataclasses.field(default_factory=dict)
     sharding: dict = dataclasses.field(default_factory=dict)
     base: str = "base"
+    options: dict = dataclasses.field(default_factory=dict)
 
     def arguments(self):
         ranks = torch.distributed.get_world_size()
@@ -90,7 +91,7 @@ class Job:
             arguments |= {"fsdp": True, "fsdp_config": dict(self.sharding)}
         return arguments | self.changes
 
-    def trainer(self, location, *callbacks, **options):
+    def trainer(self, location, *callbacks):
         """Without a location, it is the stock one."""
         cpus.allow(self.mode)
         kind, config, data = TRAINERS[self.kind]
@@ -104,7 +105,7 @@ class Job:
             }
         if location:
             kind = type("Trainer", (RunTrainer, kind), {})
-            given |= {"location": location, "run_options": options}
+            given |= {"location": location, "run_options": self.options}
         trainer = kind(
             args=args, train_dataset=data(), eval_dataset=data(), callbacks=list(callbacks), **given
         )
@@ -143,9 +144,13 @@ class Job:
 
 
 BF16 = {"changes": {"bf16": True}}
+SHORT_LAST_STEP = {"changes": {"gradient_accumulation_steps": 5}}
 OWN_OPTIMIZER = {
     "optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}},
-    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.02, "warmup_num_steps": 8}},
+    "scheduler": {
+        "type": "WarmupLR",
+        "params": {"warmup_max_lr": 0.02, "warmup_num_steps": "auto"},
+    },
 }
 MOVING_REFERENCE = {"changes": {"sync_ref_model": True, "ref_model_sync_steps": 1}}
 JOBS = {
@@ -153,10 +158,10 @@ JOBS = {
     "fsdp2_bf16": Job("fsdp2", **BF16),
     "fsdp2_checkpointing": Job("fsdp2", sharding={"activation_checkpointing": True}),
     "fsdp2_loaded_on_rank_0": Job("fsdp2", lora=True, sharding={"cpu_ram_efficient_loading": True}),
-    "zero1": Job("zero1"),
+    "zero1": Job("zero1", **SHORT_LAST_STEP),
     "zero2_bf16": Job("zero2", sharding={"bf16": {"enabled": True}}),
-    "zero2_own_optimizer": Job("zero2", sharding=OWN_OPTIMIZER),
-    "zero3": Job("zero3"),
+    "zero2_own_optimizer": Job("zero2", changes={"warmup_steps": 8}, sharding=OWN_OPTIMIZER),
+    "zero3": Job("zero3", **SHORT_LAST_STEP),
     "zero3_bf16": Job("zero3", sharding={"bf16": {"enabled": True}}),
     **{
         f"{mode}_{kind}{'_lora' * lora}": Job(mode, kind, lora)
@@ -202,7 +207,11 @@ def test_it_goes_on_in_another_layout_with_the_same_samples(location, layouts):
     for step, (mode, ranks) in zip((2, 5), layouts, strict=False):
         Job(mode).kill_at(step, ranks, location)
     mode, ranks = layouts[-1]
-    resized = Job(mode).on(ranks, "resized", location, AtStep(4, pytest.fail))
+    # That drops DeepSpeed's master weights.
+    leaves_zero = layouts[1][0].startswith("zero") and not mode.startswith("zero")
+    resized = Job(mode, options={"allow_change": leaves_zero}).on(
+        ranks, "resized", location, AtStep(4, pytest.fail)
+    )
     torch.testing.assert_close(resized, stock, atol=2e-4, rtol=0)
 
 
