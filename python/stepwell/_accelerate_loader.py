@@ -370,7 +370,7 @@ def _watched_class(tracked: Loader, stock: Any) -> type:
 
         @iteration.setter
         def iteration(self, epoch: int) -> None:
-            vars(self)["iteration"] = epoch
+            self.__dict__["iteration"] = epoch
 
     return Watched
 
