@@ -26,6 +26,7 @@ import datasets  # noqa: E402
 import peft  # noqa: E402
 import stepwell as sw  # noqa: E402
 import torch  # noqa: E402
+import transformers  # noqa: E402
 from stepwell.transformers import Trainer as RunTrainer  # noqa: E402
 from support.torch_ranks import on_ranks, statuses_of_ranks  # noqa: E402
 from support.torch_state import assert_same_bits  # noqa: E402
@@ -83,7 +84,9 @@ class Job:
             "use_cpu": not self.mode.startswith("zero"),
         }
         if self.mode.startswith("zero"):
-            arguments["deepspeed"] = cpus.zero_config(self.mode, **self.sharding)
+            transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+            precision = {"bf16": {"enabled": "auto"}}
+            arguments["deepspeed"] = cpus.zero_config(self.mode, **precision, **self.sharding)
         elif self.mode == "hsdp":
             split = accelerate.ParallelismConfig(dp_replicate_size=2, dp_shard_size=ranks // 2)
             arguments |= {"fsdp": True, "parallelism_config": split}
@@ -159,10 +162,10 @@ JOBS = {
     "fsdp2_checkpointing": Job("fsdp2", sharding={"activation_checkpointing": True}),
     "fsdp2_loaded_on_rank_0": Job("fsdp2", lora=True, sharding={"cpu_ram_efficient_loading": True}),
     "zero1": Job("zero1", **SHORT_LAST_STEP),
-    "zero2_bf16": Job("zero2", sharding={"bf16": {"enabled": True}}),
+    "zero2_bf16": Job("zero2", **BF16),
     "zero2_own_optimizer": Job("zero2", changes={"warmup_steps": 8}, sharding=OWN_OPTIMIZER),
     "zero3": Job("zero3", **SHORT_LAST_STEP),
-    "zero3_bf16": Job("zero3", sharding={"bf16": {"enabled": True}}),
+    "zero3_bf16": Job("zero3", **BF16),
     **{
         f"{mode}_{kind}{'_lora' * lora}": Job(mode, kind, lora)
         for mode in ("fsdp2", "zero2", "zero3")
