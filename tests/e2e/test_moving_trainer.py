@@ -185,7 +185,8 @@ def test_deepspeed_goes_on_from_an_imported_run_and_leaves_it(location, zero, mo
 
     pretrained(tie_word_embeddings=True, attention_dropout=0.0)
     cpus.import_deepspeed()
-    model = functools.partial(model, lora_dropout=0.0) if model is lora else model
+    if model is lora:  # with the norms, neither parameter group is empty
+        model = functools.partial(lora, lora_dropout=0.0, modules_to_save=["model.norm"])
     on(1, Job(model).train, "unbroken")
     assert in_fork(Job(model).train, "", location, STOCK, AtStep(3, kill_this_process)) == -9
     on(2, refused)
