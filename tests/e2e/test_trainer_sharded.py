@@ -26,6 +26,7 @@ import datasets  # noqa: E402
 import peft  # noqa: E402
 import stepwell as sw  # noqa: E402
 import torch  # noqa: E402
+import transformers  # noqa: E402
 from stepwell.transformers import Trainer as RunTrainer  # noqa: E402
 from support.torch_ranks import on_ranks, statuses_of_ranks  # noqa: E402
 from support.torch_state import assert_same_bits  # noqa: E402
@@ -60,6 +61,7 @@ class Job:
     changes: dict = dataclasses.field(default_factory=dict)
     sharding: dict = dataclasses.field(default_factory=dict)
     base: str = "base"
+    options: dict = dataclasses.field(default_factory=dict)
 
     def arguments(self):
         ranks = torch.distributed.get_world_size()
@@ -82,7 +84,9 @@ class Job:
             "use_cpu": not self.mode.startswith("zero"),
         }
         if self.mode.startswith("zero"):
-            arguments["deepspeed"] = cpus.zero_config(self.mode, **self.sharding)
+            transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+            precision = {"bf16": {"enabled": "auto"}}
+            arguments["deepspeed"] = cpus.zero_config(self.mode, **precision, **self.sharding)
         elif self.mode == "hsdp":
             split = accelerate.ParallelismConfig(dp_replicate_size=2, dp_shard_size=ranks // 2)
             arguments |= {"fsdp": True, "parallelism_config": split}
@@ -90,7 +94,7 @@ class Job:
             arguments |= {"fsdp": True, "fsdp_config": dict(self.sharding)}
         return arguments | self.changes
 
-    def trainer(self, location, *callbacks, **options):
+    def trainer(self, location, *callbacks):
         """Without a location, it is the stock one."""
         cpus.allow(self.mode)
         kind, config, data = TRAINERS[self.kind]
@@ -104,7 +108,7 @@ class Job:
             }
         if location:
             kind = type("Trainer", (RunTrainer, kind), {})
-            given |= {"location": location, "run_options": options}
+            given |= {"location": location, "run_options": self.options}
         trainer = kind(
             args=args, train_dataset=data(), eval_dataset=data(), callbacks=list(callbacks), **given
         )
@@ -143,9 +147,13 @@ class Job:
 
 
 BF16 = {"changes": {"bf16": True}}
+SHORT_LAST_STEP = {"changes": {"gradient_accumulation_steps": 5}}
 OWN_OPTIMIZER = {
     "optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}},
-    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.02, "warmup_num_steps": 8}},
+    "scheduler": {
+        "type": "WarmupLR",
+        "params": {"warmup_max_lr": 0.02, "warmup_num_steps": "auto"},
+    },
 }
 MOVING_REFERENCE = {"changes": {"sync_ref_model": True, "ref_model_sync_steps": 1}}
 JOBS = {
@@ -153,11 +161,11 @@ JOBS = {
     "fsdp2_bf16": Job("fsdp2", **BF16),
     "fsdp2_checkpointing": Job("fsdp2", sharding={"activation_checkpointing": True}),
     "fsdp2_loaded_on_rank_0": Job("fsdp2", lora=True, sharding={"cpu_ram_efficient_loading": True}),
-    "zero1": Job("zero1"),
-    "zero2_bf16": Job("zero2", sharding={"bf16": {"enabled": True}}),
-    "zero2_own_optimizer": Job("zero2", sharding=OWN_OPTIMIZER),
-    "zero3": Job("zero3"),
-    "zero3_bf16": Job("zero3", sharding={"bf16": {"enabled": True}}),
+    "zero1": Job("zero1", **SHORT_LAST_STEP),
+    "zero2_bf16": Job("zero2", **BF16),
+    "zero2_own_optimizer": Job("zero2", changes={"warmup_steps": 8}, sharding=OWN_OPTIMIZER),
+    "zero3": Job("zero3", **SHORT_LAST_STEP),
+    "zero3_bf16": Job("zero3", **BF16),
     **{
         f"{mode}_{kind}{'_lora' * lora}": Job(mode, kind, lora)
         for mode in ("fsdp2", "zero2", "zero3")
@@ -202,7 +210,11 @@ def test_it_goes_on_in_another_layout_with_the_same_samples(location, layouts):
     for step, (mode, ranks) in zip((2, 5), layouts, strict=False):
         Job(mode).kill_at(step, ranks, location)
     mode, ranks = layouts[-1]
-    resized = Job(mode).on(ranks, "resized", location, AtStep(4, pytest.fail))
+    # That drops DeepSpeed's master weights.
+    leaves_zero = layouts[1][0].startswith("zero") and not mode.startswith("zero")
+    resized = Job(mode, options={"allow_change": leaves_zero}).on(
+        ranks, "resized", location, AtStep(4, pytest.fail)
+    )
     torch.testing.assert_close(resized, stock, atol=2e-4, rtol=0)
 
 
