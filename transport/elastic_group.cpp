@@ -6,6 +6,7 @@
 #include "base/machine.h"
 #include "base/text.h"
 #include "base/words.h"
+#include "transport/sum/sums.h"
 
 namespace stepwell {
 
@@ -24,6 +25,8 @@ std::shared_ptr<ElasticGroup> ElasticGroup::of_this_process() {
       std::make_shared<ElasticGroup>(numbers[0], numbers[1], numbers[2], numbers[3]);
   return group;
 }
+
+std::unique_ptr<Network> ElasticGroup::make_network() { return nullptr; }
 
 void ElasticGroup::take_for_run() {
   if (!taken_.exchange(true)) return;

@@ -44,7 +44,7 @@ class ElasticGroup final : public Communicator {
                                         const Poll& /*poll*/) override {
     throw refusal();
   }
-  std::unique_ptr<Network> make_network() override { return nullptr; }
+  std::unique_ptr<Network> make_network() override;
 
   // For a program that has collectives of its own, by `what`.
   [[nodiscard]] static Error refusal(std::string_view what = "a broadcast");
