@@ -1,5 +1,6 @@
 #include "launch/memory/keepers.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <thread>
 
