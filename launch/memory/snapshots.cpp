@@ -88,7 +88,7 @@ void Snapshots::on(const Rank& rank, const memory::to_launch::Written& request) 
   run->arrivals[request.buffer.rank] = {rank, request};
   if (std::ssize(run->arrivals) < request.ranks) return;
 
-  const std::string fault = fault_in_arrivals(*run);
+  std::string fault = fault_in_arrivals(*run);
   if (fault.empty()) {
     run->kept = {request.buffer.slot, request.id, {}, run->lineage, run->arrivals[0].written.note};
     for (auto& [number, arrival] : run->arrivals) {
