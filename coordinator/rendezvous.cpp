@@ -213,6 +213,7 @@ void Rendezvous::give_up(Id id, const std::string& why, int status) {
   if (seat.rank && std::ranges::count(lost_hosts_, seat.host) == 0)
     lost_hosts_.push_back(seat.host);
   if (seat.rank && !has_trained_ && !over()) return fall(status, why);
+  // The master names several ranks in one sentence.
   if (seat.rank && std::ranges::count(changes_, why) > 0) return;
   orders_.emplace_back(Say{LogLevel::kWarning, why});
   if (!seat.rank) return;

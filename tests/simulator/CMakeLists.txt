@@ -75,3 +75,20 @@ planted_bug(trusting_free_numbers "(a job was told that|.* was deleted without|.
             --count 20000 --failures 1)  # about one history in a thousand shows it
 plant(trusting_free_numbers storage/run/log/log_cursor.cpp "if (!saw_end_lately()) find_gap_at_end()"
       "if (!opened_) find_gap_at_end()")
+
+planted_bug(no_catching_up "a plan .* but this member stands at")
+plant(no_catching_up coordinator/rendezvous.cpp "seat.ready.position == furthest" "true")
+
+planted_bug(joining_in_mid_step ".* does not hold the undisturbed state")
+plant(joining_in_mid_step coordinator/rendezvous.cpp "plan.at_step_end && !stops" "!stops")
+
+planted_bug(forgetting_owners "generation .* was refused a run that its own job holds")
+plant(forgetting_owners coordinator/rendezvous.cpp "plan.succeeds = owners_"
+      "if (!owners_.empty()) plan.succeeds = {owners_.back()}")
+
+planted_bug(believing_the_master ".* was given up, though nothing had happened to it")
+plant(believing_the_master coordinator/rendezvous.cpp "if (!all_ready(others)) return" "void()")
+
+planted_bug(zombie_claims "a regroup took the run from a later generation")
+plant(zombie_claims storage/run/ownership/claim.cpp
+      "std::ranges::find(earlier, state.claim->owner) == earlier.end()" "false")

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "tests/simulator/elastic_launch.h"
 #include "tests/simulator/job.h"
 #include "tests/simulator/readers.h"
 
@@ -55,8 +56,12 @@ class History {
       world_.end_faults();
       return;
     }
-    if (!complete && std::ranges::none_of(jobs_, &Job::running)) {
-      start_job(options_);
+    const bool launched = !launches_.empty() && launches_.back().running();
+    if (!complete && !launched && std::ranges::none_of(jobs_, &Job::running)) {
+      world_.climate.elastic ? start_elastic_job() : start_job(options_);
+    } else if (!complete && launched) {
+      if (world_.strikes(incidents_))
+        random_.one_in(12) ? start_rival() : launches_.back().disturb();
     } else if (!complete && world_.strikes(incidents_)) {
       cause_incident();
     }
@@ -92,6 +97,10 @@ class History {
     jobs_.emplace_back(world_, std::move(options), random_.pick({1, 1, 2, 2, 2, 3, kMaxRanks}),
                        fmt::format("job {}", jobs_.size() + 1));
     world_.count("jobs");
+  }
+
+  void start_elastic_job() {
+    launches_.emplace_back(world_, options_, static_cast<int>(launches_.size()) + 1);
   }
 
   void start_rival() {
@@ -140,6 +149,7 @@ class History {
   int visitors_ = random_.pick({0, 3, 6, 12});
   RunOptions options_;
   std::deque<Job> jobs_;
+  std::deque<ElasticLaunch> launches_;
   std::set<std::string> doomed_;  // keys that the purge has found
   bool over_ = false;
 };

@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "storage/run/checkpoint/checkpoint_reader.h"
 #include "storage/run/ownership/claim.h"
-#include "worker/startup/starting_point.h"
 
 namespace stepwell::sim {
 
@@ -19,11 +18,26 @@ Job::Job(World& world, RunOptions options, int ranks, const std::string& name)
   for (int number = 0; number < ranks; ++number) {
     Process& process = world.start_process(fmt::format("{} rank {}", name, number),
                                            (first_host + number) % kHosts);
-    process.on_death = [this, number] { rank_died(number); };
-    ranks_.push_back(std::make_unique<Rank>(world, *this, process, number, ranks));
+    process.on_death = [this, number] { hang_up(number); };
+    Rank& added =
+        *ranks_.emplace_back(std::make_unique<Rank>(world, *this, process, number, ranks));
+    world.spawn(process, [&added] { added.main(); });
   }
-  master_.emplace(MasterOptions{ranks, options_.timeouts, options_.checkpoint}, now());
-  for (int number = 0; number < ranks; ++number) {
+  start_master();
+}
+
+Job::Job(World& world, RunOptions options, const std::vector<Process*>& members,
+         to_member::Plan plan)
+    : world_(world), options_(std::move(options)), plan_(std::move(plan)), links_(members.size()) {
+  for (Process* member : members) {
+    ranks_.push_back(
+        std::make_unique<Rank>(world, *this, *member, size(), static_cast<int>(members.size())));
+  }
+}
+
+void Job::start_master() {
+  master_.emplace(MasterOptions{size(), options_.timeouts, options_.checkpoint}, now());
+  for (int number = 0; number < size(); ++number) {
     master_->joined(number, fmt::format("host{}", rank(number).process().host), now());
   }
   on_master([this] { tick(); });
@@ -39,24 +53,31 @@ void Job::cut_link(int number, Duration duration) {
 }
 
 // Like TCP: late, but once and in order.
-void Job::carry(Instant& last_arrival, Process& receiver, std::function<void()> arrive) {
+void Job::carry(Instant& last_arrival, int from, int to, std::function<void()> arrive) {
+  const Process& sender = rank(from).process();
+  Process& receiver = rank(to).process();
   const Duration delay = world_.random.up_to(world_.units(world_.strikes(20) ? 3 : 1) / 3);
   last_arrival =
       std::max({last_arrival, world_.now() + delay, receiver.frozen_until + Duration(1)});
-  world_.scheduler.after(last_arrival - world_.now(), &receiver, std::move(arrive));
+  if (sender.host != receiver.host) {
+    last_arrival = std::max({last_arrival, sender.cut_until, receiver.cut_until});
+  }
+  world_.scheduler.after(last_arrival - world_.now(), &receiver,
+                         [this, to, arrive = std::move(arrive)] {
+                           if (!rank(to).has_left()) arrive();
+                         });
 }
 
 void Job::send(int from, const ToMaster& message) {
-  if (!rank(from).process().alive) return;
-  carry(links_[static_cast<std::size_t>(from)].up, rank(0).process(),
-        [this, from, frame = encode(message)] {
-          master_->receive(from, decode_to_master(frame).value(), now());
-          perform_actions();
-        });
+  if (!rank(from).process().alive || rank(from).has_left()) return;
+  carry(links_[static_cast<std::size_t>(from)].up, from, 0, [this, from, frame = encode(message)] {
+    master_->receive(from, decode_to_master(frame).value(), now());
+    perform_actions();
+  });
 }
 
 void Job::send(int to, const ToRank& message) {
-  carry(links_[static_cast<std::size_t>(to)].down, rank(to).process(),
+  carry(links_[static_cast<std::size_t>(to)].down, 0, to,
         [this, to, frame = encode(message)] { rank(to).receive(decode_to_rank(frame).value()); });
 }
 
@@ -66,59 +87,83 @@ void Job::broadcast(const ToRank& message) {
 
 void Job::on_master(std::function<void()> event) {
   world_.scheduler.after({}, &rank(0).process(), [this, event = std::move(event)] {
+    if (rank(0).has_left()) return;
     event();
     perform_actions();
   });
 }
 
 void Job::tick() {
+  if (rank(0).has_left()) return;
   master_->tick(now());
   perform_actions();
   world_.scheduler.after(pulse_interval(), &rank(0).process(), [this] { tick(); });
 }
 
-void Job::rank_died(int number) {
+void Job::hang_up(int number) {
   world_.trace("{} is gone", rank(number).process().name);
   if (number != 0) {
-    carry(links_[static_cast<std::size_t>(number)].up, rank(0).process(), [this, number] {
+    carry(links_[static_cast<std::size_t>(number)].up, number, 0, [this, number] {
+      if (!master_) return;
       master_->left(number, "its connection closed", now());
       perform_actions();
     });
     return;
   }
-  // The others linger, and a writer among them may yet publish.
   for (int other = 1; other < size(); ++other) {
+    if (options_.elastic) {
+      carry(links_[static_cast<std::size_t>(other)].down, 0, other,
+            [this, other] { rank(other).lose_master(); });
+      continue;
+    }
+    // The others linger, and a writer among them may yet publish.
     Process& process = rank(other).process();
     world_.scheduler.after(world_.random.up_to(world_.units(4)), &process,
                            [this, &process] { world_.scheduler.kill(process); });
   }
 }
 
+// A rank that dies meanwhile reaches some and not others.
+std::vector<std::uint64_t> Job::all_gather(int number, std::uint64_t value) {
+  Link& own = links_[static_cast<std::size_t>(number)];
+  const std::size_t gather = ++own.gathers;
+  for (int to = 0; to < size(); ++to) {
+    Instant unordered;
+    carry(unordered, number, to, [=, this] {
+      if (!rank(number).process().alive) return;
+      links_[static_cast<std::size_t>(to)].gathered[gather][number] = value;
+      world_.scheduler.notify(rank(to).process());
+    });
+  }
+  rank(number).await([&] { return std::ssize(own.gathered[gather]) == size(); });
+  std::vector<std::uint64_t> values;
+  for (const auto& [from, each] : own.gathered[gather]) values.push_back(each);
+  return values;
+}
+
 void Job::open_run() {
   const std::shared_ptr<Store>& store = rank(0).store();
   const Env& env = rank(0).env();
   RunLog log(store, env);
-  StartingPoint start(options_, store, env, log.refresh());
-  const entry::Claim claim = claim_run(*store, log, env,
-                                       {{.process = this_process(),
-                                         .ranks = size(),
-                                         .owner_timeout = options_.timeouts.owner,
-                                         .keep = options_.keep},
-                                        options_.takeover});
+  std::optional<StartingPoint> start;
+  if (plan_.holders == 0) start.emplace(options_, store, env, log.refresh());
+  ClaimRequest request{{.process = this_process(),
+                        .ranks = size(),
+                        .owner_timeout = options_.timeouts.owner,
+                        .keep = options_.keep},
+                       options_.takeover};
+  request.claim.owner = plan_.owner;
+  request.succeeds = plan_.succeeds;
+  const entry::Claim claim = claim_run(*store, log, env, request);
   duties_.emplace(store, env, claim, [this](const Error& error) {
     on_master([this, error] { master_->fail({error.code(), error.what()}, now()); });
   });
-  start.plan(log.state());
   stepwell::Rank::Start settled{claim.owner};
-  while (const StartingPoint::Candidate* candidate = start.candidate()) {
-    const std::string damage = load(candidate->id, candidate->manifest_hash);
-    if (!damage.empty()) {
-      start.reject(log, claim.owner, damage);
-      continue;
-    }
-    settled.resumed_step = candidate->id.step;
-    start.accept(log, claim.owner);
-    break;
+  if (start) {
+    settled = restore(*start, log, claim.owner);
+  } else {
+    settled.step = plan_.position.step;
+    if (const auto* latest = log.state().latest()) settled.resumed_step = latest->published.id.step;
   }
   for (const auto& each : ranks_) each->connect(log.state().run_id, settled);
   on_master([this, turn = log.state().published_count] {
@@ -128,6 +173,21 @@ void Job::open_run() {
     duties_->begin_retention();
     broadcast(to_rank::RoundAnswer{});
   });
+}
+
+stepwell::Rank::Start Job::restore(StartingPoint& start, RunLog& log, const std::string& owner) {
+  start.plan(log.state());
+  while (const StartingPoint::Candidate* candidate = start.candidate()) {
+    const std::string damage = load(candidate->id, candidate->manifest_hash);
+    if (!damage.empty()) {
+      start.reject(log, owner, damage);
+      continue;
+    }
+    const std::int64_t step = candidate->id.step;
+    start.accept(log, owner);
+    return {owner, step};
+  }
+  return {owner};
 }
 
 // Returns the damage that it found.
@@ -152,6 +212,10 @@ void Job::finish(bool completed, std::int64_t step) {
                       master_->complete();
                     });
                   });
+}
+
+void Job::disband() {
+  on_master([this] { master_->complete(); });
 }
 
 void Job::meet(int number, std::int64_t step) {
@@ -212,7 +276,8 @@ void Job::perform(action::Fail& action) {
 
 void Job::perform(action::Close& action) {
   const auto release = [this] { broadcast(to_rank::End{}); };
-  if (!duties_ || action.problem.code == ErrorCode::kNotOwner) return release();
+  const bool regroups = options_.elastic && action.problem.code == ErrorCode::kRankFailed;
+  if (!duties_ || regroups || action.problem.code == ErrorCode::kNotOwner) return release();
   world_.scheduler.after(world_.units(8), &rank(0).process(), release);
   duties_->finish({.message = action.problem.message},
                   [this, release](const std::optional<Error>& /*error*/) { on_master(release); });

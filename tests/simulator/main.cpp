@@ -60,7 +60,18 @@ constexpr std::array kMustHappen{"abandons",
                                  "writes that landed twice",
                                  "writes that were denied",
                                  "writes that were torn",
-                                 "writes to a full disk"};
+                                 "writes to a full disk",
+                                 "deaths during a regroup",
+                                 "deaths during a save",
+                                 "deaths during a sum",
+                                 "falls to a restart",
+                                 "members that caught up",
+                                 "members that joined",
+                                 "members that left on notice",
+                                 "partitions",
+                                 "steps done again",
+                                 "zombie generations fenced",
+                                 "zombies that came back"};
 
 volatile std::uint64_t current_seed = 0;
 

@@ -95,6 +95,20 @@ Instant Oracle::newest_saved_at() const {
   return {};
 }
 
+void Oracle::generation_was_formed(const std::string& owner, int job, std::int64_t generation) {
+  generations_[owner] = {job, generation};
+}
+
+void Oracle::generation_was_refused(const std::string& owner) {
+  const auto [job, generation] = generations_[owner];
+  const auto [owning_job, owning_generation] = generations_[state_.owner];
+  if (job == owning_job && owning_generation < generation) {
+    world_.fail("generation {} was refused a run that its own job holds", generation);
+  }
+  if (job == owning_job && owning_generation > generation)
+    world_.count("zombie generations fenced");
+}
+
 void Oracle::job_was_told_published(const std::string& id) {
   const std::optional<std::size_t> sequence = find("publish", id);
   if (!sequence || !is_durable(*sequence)) {
@@ -180,6 +194,7 @@ void Oracle::logging(const std::string& key, std::string_view text, const Proces
 }
 
 void Oracle::check_entry(const Entry& entry, std::string_view text) {
+  if (entry.kind == "claim") check_succession(entry);
   if (entry.kind != "claim" && !entry.owner.empty()) check_owner(entry);
   if (entry.kind == "publish" || entry.kind == "abandon") {
     if (find("publish", entry.id) || death_of(entry.id)) {
@@ -200,6 +215,14 @@ void Oracle::check_entry(const Entry& entry, std::string_view text) {
     if (!entry.evaluator.empty()) check_taking(entry);
   }
   if (entry.kind == "unpin" && entry.flag) check_lapse(entry.pin);
+}
+
+void Oracle::check_succession(const Entry& claim) {
+  const auto [job, generation] = generations_[claim.owner];
+  const auto [owning_job, owning_generation] = generations_[state_.owner];
+  if (generation > 1 && (job != owning_job || owning_generation > generation)) {
+    world_.fail("a regroup took the run from a later generation or another job");
+  }
 }
 
 void Oracle::check_owner(const Entry& entry) {

@@ -27,6 +27,10 @@ class Oracle {
   void power_was_lost();
   void purged(const std::string& key);
 
+  // An elastic job, numbered from 1, has given a generation its token.
+  void generation_was_formed(const std::string& owner, int job, std::int64_t generation);
+  void generation_was_refused(const std::string& owner);
+
   void job_was_told_published(const std::string& id);
   void reader_was_told_retired(const std::string& id, const Process& reader, bool could_pin);
   void reader_listed(const std::set<std::string>& ids);
@@ -68,6 +72,7 @@ class Oracle {
 
   void logging(const std::string& key, std::string_view text, const Process& author);
   void check_entry(const Entry& entry, std::string_view text);
+  void check_succession(const Entry& claim);
   void check_owner(const Entry& entry);
   void check_whole(const std::string& id, std::string_view manifest_hash);
   void check_retire(const std::string& id);
@@ -86,6 +91,7 @@ class Oracle {
   const Disk& disk_;
   std::vector<Entry> entries_;
   State state_;
+  std::map<std::string, std::pair<int, std::int64_t>> generations_;  // job and number, by owner
   std::set<std::string> purged_;
   bool has_strays_ = false;
   std::map<std::string, Renewals> renewals_;  // by pin

@@ -23,16 +23,36 @@ Rank::Rank(World& world, Job& job, Process& process, int number, int ranks)
       shard_(number, ranks) {
   // Only silence is the simulator's concern, and a waiting rank is blamed for nothing else.
   protocol_.progress.activity = Progress::Activity::kWaiting;
-  world.spawn(process, [this] { main(); });
 }
 
-void Rank::main() {
+void Rank::start() {
   shard_thread_.emplace();
   writer_thread_.emplace();
   beat();
+  if (number_ == 0) job_.open_run();
+  await([&] { return protocol_.take_round_answer().has_value(); });
+}
+
+void Rank::await(const std::function<bool()>& ready) {
+  bool done = false;
+  world_.scheduler.await([&] { return (done = ready()) || problem_; });
+  if (!done) throw Error(problem_->code, problem_->message);
+}
+
+void Rank::end_generation(const Problem& problem) {
+  if (!problem_ && !protocol_.ended()) problem_ = problem;
+  world_.scheduler.notify(process_);
+}
+
+void Rank::lose_master() { end_generation({ErrorCode::kRankFailed, "the master is gone", {0}}); }
+
+void Rank::leave() {
+  if (!std::exchange(has_left_, true)) job_.hang_up(number_);
+}
+
+void Rank::main() {
   try {
-    if (number_ == 0) job_.open_run();
-    world_.scheduler.await([&] { return protocol_.take_round_answer().has_value(); });
+    start();
     train();
   } catch (const Error& error) {
     job_.send(number_, to_master::Failure{{error.code(), error.what()}});
@@ -51,26 +71,38 @@ void Rank::train() {
     job_.meet(number_, step + 1);
     arrive(step + 1);
   }
+  save_last();
+  if (number_ == 0) job_.finish(step >= job_.options().steps, step);
+}
+
+void Rank::save_last() {
   protocol_.leave_loop();
   for (save(); !settle(); save()) {
     if (const auto problem = protocol_.last_save_failed())
       throw Error(problem->code, problem->message);
     world_.scheduler.sleep(job_.options().checkpoint.retry_after);
   }
-  if (number_ == 0) job_.finish(step >= job_.options().steps, step);
 }
 
-void Rank::arrive(std::int64_t step) {
+void Rank::disband() {
+  protocol_.leave_loop();
+  (void)job_.all_gather(number_, 0);
+  (void)settle();
+  if (number_ == 0) job_.disband();
+  await([&] { return protocol_.ended(); });
+}
+
+void Rank::arrive(std::int64_t step, bool must_save) {
   const std::chrono::milliseconds took(world_.random.pick({100, 100, 20, 10}));
   std::optional<stepwell::Rank::Arrival> arrival;
-  world_.scheduler.await([&] {
+  await([&] {
     arrival = protocol_.arrive(step, took);
     return arrival.has_value();
   });
   for (const to_rank::Decision& decision : arrival->decisions) {
     if (decision.stop || decision.save_number) job_.acted(++decisions_, step);
   }
-  if (arrival->save) save();
+  if (arrival->save || must_save) save();
 }
 
 void Rank::save() {
@@ -87,7 +119,7 @@ void Rank::save() {
 
 // Whether the current step is then published.
 bool Rank::settle() {
-  world_.scheduler.await([&] { return !protocol_.saving(); });
+  await([&] { return !protocol_.saving(); });
   return protocol_.published_step() == protocol_.progress.step;
 }
 
@@ -121,7 +153,10 @@ void Rank::publish(to_rank::Elected elected) {
 }
 
 void Rank::beat() {
-  if (++silent_beats_ > kMostSilentBeats) return world_.scheduler.kill(process_);
+  if (has_left_) return;
+  if (++silent_beats_ > kMostSilentBeats) {
+    return job_.options().elastic ? lose_master() : world_.scheduler.kill(process_);
+  }
   job_.send(number_, to_master::Beat{protocol_.progress, protocol_.pace});
   world_.scheduler.after(job_.pulse_interval(), &process_, [this] { beat(); });
 }
@@ -131,7 +166,10 @@ void Rank::receive(ToRank message) {
   if (auto* elected = std::get_if<to_rank::Elected>(&message)) {
     return writer_thread_->post([this, elected = std::move(*elected)] { publish(elected); });
   }
-  if (std::holds_alternative<to_rank::End>(message)) {
+  if (job_.options().elastic) {
+    if (const auto* failing = std::get_if<to_rank::Failing>(&message))
+      end_generation(failing->problem);
+  } else if (std::holds_alternative<to_rank::End>(message)) {
     // Background threads get a moment to end their work.
     world_.scheduler.after(world_.random.up_to(world_.units(1)), &process_,
                            [this] { world_.scheduler.kill(process_); });

@@ -18,15 +18,31 @@ class Rank {
   [[nodiscard]] Process& process() const { return process_; }
   [[nodiscard]] const Env& env() const { return env_; }
   [[nodiscard]] const std::shared_ptr<Store>& store() const { return store_; }
+  [[nodiscard]] const stepwell::Rank& protocol() const { return protocol_; }
+  [[nodiscard]] bool has_left() const { return has_left_; }
 
   void connect(const std::string& run_id, const stepwell::Rank::Start& start);
   void receive(ToRank message);
 
- private:
+  // The training thread of a job that is not elastic.
   void main();
-  void train();
-  void arrive(std::int64_t step);
+
+  // Its parts, for an elastic one. They throw once the generation has ended.
+  void start();
+  void arrive(std::int64_t step, bool must_save = false);
   void save();
+  void save_last();
+  void disband();
+  void await(const std::function<bool()>& ready);
+
+  // The first problem counts.
+  void end_generation(const Problem& problem);
+  void lose_master();
+  [[nodiscard]] const std::optional<Problem>& problem() const { return problem_; }
+  void leave();
+
+ private:
+  void train();
   [[nodiscard]] bool settle();
   void write_shard(std::int64_t number, const CheckpointId& id);
   void publish(to_rank::Elected elected);
@@ -45,6 +61,8 @@ class Rank {
   std::optional<TaskThread> writer_thread_;
   std::optional<RunLog> writer_log_;
 
+  std::optional<Problem> problem_;  // only in an elastic job
+  bool has_left_ = false;
   int silent_beats_ = 0;
   std::size_t decisions_ = 0;
 };

@@ -20,6 +20,7 @@ struct Process {
   bool alive = true;
   bool may_write = true;
   Instant frozen_until{};
+  Instant cut_until{};  // from ranks on other hosts
   std::function<void()> on_death{};
   std::vector<Fiber*> waiters{};
 };

@@ -34,7 +34,9 @@ Climate::Climate(Random& random) : local(!random.one_in(4)), unit(local ? 20ms :
     steps = random.between(18, 28);
     purge_age = absence_lag + random.between(6, 12) * unit;
   }
-  calm_at += random.between(3, 10) * steps * unit;
+  elastic = random.one_in(6);
+  if (elastic) steps = std::max<std::int64_t>(steps, random.between(4, 12));
+  calm_at += (elastic ? random.between(6, 20) : random.between(3, 10)) * steps * unit;
   const auto rate = [&](int often) { return random.pick({0, 0, often, 4 * often}); };
   crashes = rate(15);
   power_losses = rate(20);

@@ -19,6 +19,7 @@ struct Climate {
   Duration absence_lag{0};
   Duration purge_age{0};  // older log entries are deleted; 0 for never
   std::int64_t steps = 0;
+  bool elastic = false;
   Instant calm_at;  // no fault begins later
 
   // One in so many calls of the store; 0 for never.

@@ -123,11 +123,26 @@ class Cluster:
         """No farewell leaves the host, since the cable goes first."""
         (self.root / f"run/down-{host}").touch()
         self.cut_off(host)
+        self.signal_host(host, job, signal.SIGKILL)
+
+    def heal(self, host):
+        """After `cut_off` or `power_off`."""
+        self.run("ip", "netns", "exec", host, "nft", "delete table inet cut")
+        (self.root / f"run/down-{host}").unlink(missing_ok=True)
+
+    def pids_on(self, host, job):
         network = (self.root / f"run/netns/{host}").stat().st_ino
-        for pid in job.family():
+
+        def is_there(pid):
             with contextlib.suppress(OSError):
-                if os.stat(f"/proc/{pid}/ns/net").st_ino == network:
-                    os.kill(pid, signal.SIGKILL)
+                return os.stat(f"/proc/{pid}/ns/net").st_ino == network
+
+        return list(filter(is_there, job.family()))
+
+    def signal_host(self, host, job, number):
+        for pid in self.pids_on(host, job):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
 
 
 SLURM_CONF = """\
@@ -187,8 +202,11 @@ class Job:
         # The job inherits sbatch's environment, which makes it part of that family.
         return wait_until(lambda: self._sbatch.find_rank(rank), f"rank {rank}")
 
+    def family(self):
+        return self._sbatch.family()
+
     def pid_of(self, program):
-        family = self._sbatch.family()
+        family = self.family()
         return min(p for p in family if Path(f"/proc/{p}/comm").read_text().strip() == program)
 
     @property
