@@ -209,7 +209,10 @@ void Rendezvous::give_up(Id id, const std::string& why, int status) {
   const Seat seat = seats_.at(id);
   orders_.emplace_back(Send{id, Dismissal{Dismissal::Kind::kFailed, why}});
   const bool early = !seat.joined && seat.stage != Stage::kWaiting;
-  remove(id, early ? Remove::Cause::kNeverJoined : Remove::Cause::kLost);
+  const bool faulty = current_.accused.contains(id) && seat.stage == Stage::kReady;
+  remove(id, early    ? Remove::Cause::kNeverJoined
+             : faulty ? Remove::Cause::kFaulty
+                      : Remove::Cause::kLost);
   if (seat.rank && std::ranges::count(lost_hosts_, seat.host) == 0)
     lost_hosts_.push_back(seat.host);
   if (seat.rank && !has_trained_ && !over()) return fall(status, why);
@@ -301,19 +304,31 @@ void Rendezvous::judge_accusation() {
   std::vector<Id> accused;
   std::vector<Id> others;
   for (const Id id : remaining()) (current_.accused.contains(id) ? accused : others).push_back(id);
-  if (!all_ready(others)) return;
+  // One that still pulses is about to answer, or to be reported dead.
+  const auto may_answer = [&](Id id) {
+    const Seat& seat = seats_.at(id);
+    return seat.stage != Stage::kReady && now_ - *current_.abandoned < kTimeToAnswer &&
+           now_ - seat.heard_at < rank_timeout_ / 2;
+  };
+  if (!all_ready(others) || std::ranges::any_of(accused, may_answer)) return;
   const auto worth = [&](const std::vector<Id>& side) {
     const auto holds = [&](Id id) { return seats_.at(id).joined || seats_.at(id).ready.position; };
     return std::pair(std::ranges::any_of(side, holds), side.size());
   };
   // A master that is cut off accuses all the rest.
-  const bool turned = worth(accused) > worth(others);
-  if (turned && !all_ready(accused)) return;
-  current_.accused.clear();
+  const bool most = worth(accused) > worth(others);
+  if (most && !all_ready(accused)) return;
+  const auto heard_verdict = [&](Id id) {
+    const std::optional<Problem>& problem = seats_.at(id).ready.problem;
+    return problem && problem->culprits == current_.problem->culprits;
+  };
+  const bool turned =
+      most && (!worth(others).first || std::ranges::none_of(accused, heard_verdict));
   for (const Id id : turned ? others : accused) {
     if (over()) return;
     give_up(id, turned ? name(id) + " lost touch with most of the job" : current_.accusation);
   }
+  current_.accused.clear();
 }
 
 // True if all who have the state stand at one position.

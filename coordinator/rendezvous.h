@@ -38,6 +38,7 @@ class Rendezvous {
   struct Remove {
     enum class Cause {
       kLost,
+      kFaulty,       // alive and answering, and named by the master, as after an audit
       kNeverJoined,  // lost while it started, or in its first generation's start
       kLeft,
       kNotNeeded,

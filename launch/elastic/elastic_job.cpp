@@ -182,7 +182,9 @@ void ElasticJob::remove(const Rendezvous::Remove& order) {
                             : process.hung_up           ? kLastWords
                                                         : 0s);
   const std::string& host = process.slot.host;
-  if (order.cause == Cause::kLost) blame(host);
+  if (order.cause == Cause::kLost) blame(host, kFailingRest);
+  // A death costs a step, but a host that computes wrongly harms the run for as long as it is in.
+  if (order.cause == Cause::kFaulty) blame(host, RestartPolicy::kBlameMemory);
   const auto agent = agents_.find(process.agent);
   if (order.cause != Cause::kNeverJoined || agent == agents_.end() || agent->second.released())
     return;
@@ -308,14 +310,16 @@ void ElasticJob::lose_agent(std::int64_t number, const std::string& what) {
   }
 }
 
-// Once for all the members that a host takes with it.
-void ElasticJob::blame(const std::string& host) {
+// Once for all the members that a host takes with it. One that keeps failing gets `rest`.
+void ElasticJob::blame(const std::string& host, Duration rest) {
   const auto [entry, is_new] = blamed_in_.emplace(host, rendezvous_.generation());
   if (!is_new && std::exchange(entry->second, rendezvous_.generation()) == rendezvous_.generation())
     return;
   policy_.blame(host, SteadyClock::now().time_since_epoch());
   if (std::ranges::count(policy_.placement().left_out, host) > 0) {
-    slots_.rest(host, now_ + kFailingRest);
+    console_.log().warn("{} keeps failing, so it gets no replacement for {}", host,
+                        format_duration(rest));
+    slots_.rest(host, now_ + rest);
   }
 }
 

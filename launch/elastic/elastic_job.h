@@ -59,7 +59,7 @@ class ElasticJob {
   [[nodiscard]] bool attend(Id id, Process& process);
   void note_exit(Id id, const Process& process);
   void lose_agent(std::int64_t number, const std::string& what);
-  void blame(const std::string& host);
+  void blame(const std::string& host, Duration rest);
   void replenish();
   void start_member(const std::string& host, int rank);
   void pass_stop_on();

@@ -210,8 +210,16 @@ TEST_F(RendezvousTest, TheMastersCulpritIsLostButNotAnothersOne) {
   begin(3);
   ready(1, broken({0}));
   ready(0, broken({2}, true));
+  wait(2s);
   EXPECT_THAT(members(), ElementsAre(0, 1));
   EXPECT_EQ(plan_.change, "it broke");
+}
+
+TEST_F(RendezvousTest, CulpritsThatHeardTheVerdictGoEvenIfTheyAreMost) {
+  begin(3);
+  for (const Id id : {0, 1, 2}) ready(id, broken({1, 2}, id == 0));
+  EXPECT_THAT(members(), ElementsAre(0));
+  EXPECT_EQ(removed_[1], Cause::kFaulty);
 }
 
 TEST_F(RendezvousTest, ARankThatOnlyTookItsLinksDownIsNotLost) {

@@ -87,7 +87,7 @@ plant(forgetting_owners coordinator/rendezvous.cpp "plan.succeeds = owners_"
       "if (!owners_.empty()) plan.succeeds = {owners_.back()}")
 
 planted_bug(believing_the_master ".* was given up, though nothing had happened to it")
-plant(believing_the_master coordinator/rendezvous.cpp "if (!all_ready(others)) return" "void()")
+plant(believing_the_master coordinator/rendezvous.cpp "!all_ready(others) ||" "")
 
 planted_bug(zombie_claims "a regroup took the run from a later generation")
 plant(zombie_claims storage/run/ownership/claim.cpp

@@ -168,7 +168,7 @@ void ElasticLaunch::obey(const Rendezvous::Remove& order) {
       partitioned_ || std::ranges::any_of(seats_, [](const Seat& each) {
         return each.member->process().frozen_until != Instant() || each.member->has_failed();
       });
-  const bool lost = order.cause == Cause::kLost || order.cause == Cause::kNeverJoined;
+  const bool lost = order.cause != Cause::kLeft && order.cause != Cause::kNotNeeded;
   if (lost && member.process().alive && !troubled) {
     world_.fail("{} was given up, though nothing had happened to it", member.process().name);
   }
