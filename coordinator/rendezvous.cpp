@@ -134,7 +134,8 @@ void Rendezvous::note_problem(const to_launch::Ready& ready) {
     current_.suspected.insert(culprit);
     if (ready.was_master) current_.accused.insert(culprit);
   }
-  if (ready.was_master) current_.accusation = first_clause(problem.message);
+  if (ready.was_master && !current_.accused.empty())
+    current_.accusation = first_clause(problem.message);
   abandon(problem.message);
 }
 
@@ -273,7 +274,7 @@ Rendezvous::Orders Rendezvous::advance() {
   if (!over() && generation_ == 0) {
     if (!seats_.empty() && at(Stage::kStarting).empty()) form_first();
   } else if (!over()) {
-    judge_accusation();
+    current_.accusation.empty() ? judge_split() : judge_accusation();
     if (!over() && all_ready(remaining()) && level_positions()) form_next();
     if (!over()) plan_ahead();
   }
@@ -311,10 +312,6 @@ void Rendezvous::judge_accusation() {
            now_ - seat.heard_at < rank_timeout_ / 2;
   };
   if (!all_ready(others) || std::ranges::any_of(accused, may_answer)) return;
-  const auto worth = [&](const std::vector<Id>& side) {
-    const auto holds = [&](Id id) { return seats_.at(id).joined || seats_.at(id).ready.position; };
-    return std::pair(std::ranges::any_of(side, holds), side.size());
-  };
   // A master that is cut off accuses all the rest.
   const bool most = worth(accused) > worth(others);
   if (most && !all_ready(accused)) return;
@@ -326,9 +323,36 @@ void Rendezvous::judge_accusation() {
       most && (!worth(others).first || std::ranges::none_of(accused, heard_verdict));
   for (const Id id : turned ? others : accused) {
     if (over()) return;
-    give_up(id, turned ? name(id) + " lost touch with most of the job" : current_.accusation);
+    give_up(id, turned ? name(id) + " lost touch with the rest of the job" : current_.accusation);
   }
   current_.accused.clear();
+}
+
+// A rank that is cut off from the master can report that first, and the master then names nobody.
+void Rendezvous::judge_split() {
+  const std::vector<Id> members = remaining();
+  if (current_.suspected.empty() || current_.lost_some || !all_ready(members)) return;
+  const auto complains = [&](Id id) {
+    const std::optional<Problem>& problem = seats_.at(id).ready.problem;
+    return problem && !problem->culprits.empty();
+  };
+  std::set<std::string> hosts;
+  for (const Id id : members) {
+    if (complains(id)) hosts.insert(seats_.at(id).host);
+  }
+  hosts.erase(seats_.at(members.front()).host);
+  std::vector<Id> apart;
+  std::vector<Id> rest;
+  for (const Id id : members) (hosts.contains(seats_.at(id).host) ? apart : rest).push_back(id);
+  for (const Id id : worth(apart) > worth(rest) ? rest : apart) {
+    if (!over()) give_up(id, name(id) + " lost touch with the rest of the job");
+  }
+}
+
+// Of two sides of a job, the one that is worth more goes on.
+std::pair<bool, std::size_t> Rendezvous::worth(const std::vector<Id>& side) const {
+  const auto holds = [&](Id id) { return seats_.at(id).joined || seats_.at(id).ready.position; };
+  return {std::ranges::any_of(side, holds), side.size()};
 }
 
 // True if all who have the state stand at one position.

@@ -149,6 +149,8 @@ class Rendezvous {
   [[nodiscard]] Orders advance();
   void form_first();
   void judge_accusation();
+  void judge_split();
+  [[nodiscard]] std::pair<bool, std::size_t> worth(const std::vector<Id>& side) const;
   [[nodiscard]] bool level_positions();
   void form_next();
   [[nodiscard]] bool may_retry(const Position& position);

@@ -78,6 +78,8 @@ void Job::relay(int stream, std::string_view bytes) {
     if (errors) *unheard_ += bytes;
     return;
   }
+  // The launcher's complaints about a start that is only made again.
+  if (killing_ && report_.asks_for_elastic()) return;
   const EventFilter::Output output = filters_[errors ? 1 : 0].feed(bytes);
   console_.pass_on(stream, output.text);
   // The deaths that we cause are no one's fault.

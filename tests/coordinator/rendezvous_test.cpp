@@ -237,6 +237,14 @@ TEST_F(RendezvousTest, AMasterThatAccusesMostOfTheJobGoesItself) {
   EXPECT_THAT(members(), ElementsAre(1, 2, 3));
 }
 
+TEST_F(RendezvousTest, ARankThatIsFirstToReportItsLostMasterGoesItself) {
+  begin(3);
+  ready(2, broken({0}));
+  ready(0, broken({}, true));
+  ready(1, broken());
+  EXPECT_THAT(members(), ElementsAre(0, 1));
+}
+
 TEST_F(RendezvousTest, AHungMasterIsNotWaitedForTwice) {
   begin(2);
   wait(kTimeout);

@@ -196,6 +196,7 @@ def test_nothing_outlives_launch(cluster, training, fault):
         cluster.run("ip", "address", "flush", "dev", "switch")
         wait_until(lambda: not set(ranks) & set(job.family()), "the ranks to end")
         cluster.send(job, signal.SIGKILL)
+        job.send(signal.SIGCONT)  # nsenter stops when its command does
     wait_until(lambda: not job.family(), "the job's processes to end")
 
 
@@ -229,7 +230,8 @@ def test_under_slurm(
     saves_with(3)
     cluster.run("scancel", "--batch", "--signal=TERM", job.number)
     job.wait_for("stopped at step")
-    job.wait_for_state("FAILED")
+    job.wait_for_state("CANCELLED", "FAILED")
     assert job.field("ExitCode") == "75:0"
     assert "resumed from step" not in job.log
+    assert "STEP 1.0" not in job.log  # the first start, which is ended quietly
     assert is_undisturbed()

@@ -87,7 +87,8 @@ plant(forgetting_owners coordinator/rendezvous.cpp "plan.succeeds = owners_"
       "if (!owners_.empty()) plan.succeeds = {owners_.back()}")
 
 planted_bug(believing_the_master ".* was given up, though nothing had happened to it")
-plant(believing_the_master coordinator/rendezvous.cpp "!all_ready(others) ||" "")
+plant(believing_the_master coordinator/rendezvous.cpp "accused.empty() || current_.lost_some"
+      "accused.empty()")
 
 planted_bug(zombie_claims "a regroup took the run from a later generation")
 plant(zombie_claims storage/run/ownership/claim.cpp

@@ -109,6 +109,11 @@ std::uint64_t ElasticMember::sum_lanes() {
     const std::vector<std::uint64_t> parts = job_->all_gather(plan_.rank, own);
     sum = std::reduce(parts.begin(), parts.end());
     member_.take_sum();
+    // Chance seldom hits the moment in which only some ranks get past the barrier.
+    if (job_->size() > 2 && world_.strikes(12)) {
+      world_.scheduler.after(world_.random.up_to(world_.units(1) / 3), nullptr,
+                             [this] { world_.scheduler.kill(process_); });
+    }
     const auto wishes = job_->all_gather(plan_.rank, wanted_of_ == plan_.generation ? 1 : 0);
     regroup_due_ = std::ranges::max(wishes) > 0;
   };
@@ -236,6 +241,10 @@ void ElasticMember::enter(const to_member::Plan& plan) {
   attempt([&] {
     if (plan.rank == 0) job_->start_master();
     const std::uint64_t given = job_->all_gather(plan.rank, state_).front();
+    // Nor the one in which a new master has yet to claim the run.
+    if (plan.rank == 0 && plan.holders > 1 && world_.strikes(6)) {
+      world_.freeze(process_, options_.timeouts.rank + world_.long_time());
+    }
     rank_->start();
     pulse_.declared = {};
     if (!member_.has_state()) {

@@ -102,6 +102,13 @@ void Job::tick() {
 
 void Job::hang_up(int number) {
   world_.trace("{} is gone", rank(number).process().name);
+  // A rank may see a data link close, and leave, before the master has heard of the death.
+  for (int other = 1; other < size() && options_.elastic; ++other) {
+    if (rank(number).process().alive || world_.random.one_in(2)) continue;
+    Instant unordered;
+    carry(unordered, number, other,
+          [this, other] { rank(other).end_generation({ErrorCode::kRankFailed, "a link closed"}); });
+  }
   if (number != 0) {
     carry(links_[static_cast<std::size_t>(number)].up, number, 0, [this, number] {
       if (!master_) return;

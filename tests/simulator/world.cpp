@@ -36,8 +36,11 @@ Climate::Climate(Random& random) : local(!random.one_in(4)), unit(local ? 20ms :
   }
   elastic = random.one_in(6);
   if (elastic) steps = std::max<std::int64_t>(steps, random.between(4, 12));
-  calm_at += (elastic ? random.between(6, 20) : random.between(3, 10)) * steps * unit;
-  const auto rate = [&](int often) { return random.pick({0, 0, often, 4 * often}); };
+  calm_at += (elastic ? random.between(10, 24) : random.between(3, 10)) * steps * unit;
+  // An elastic job must live long enough to meet the faults that are its own.
+  const auto rate = [&](int often) {
+    return random.pick({0, 0, often, 4 * often}) * (elastic ? 8 : 1);
+  };
   crashes = rate(15);
   power_losses = rate(20);
   failed_writes = rate(4);

@@ -90,7 +90,11 @@ void write_first_heartbeat(Store& store, const Env& env, const entry::Claim& cla
 
 entry::Claim succeed(Store& store, RunLog& log, const Env& env, entry::Claim claim,
                      const std::vector<std::string>& earlier) {
-  log.look_past_end();
+  // This host may remember that the last generation's claim was not there yet.
+  (void)outwait_absence(store, env, [&] {
+    const RunState& state = log.look_past_end();
+    return state.claim && std::ranges::count(earlier, state.claim->owner) > 0;
+  });
   log.append([&](const RunState& state) {
     if (!state.claim) {
       throw make_error(ErrorCode::kFailed,
