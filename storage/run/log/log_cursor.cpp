@@ -184,7 +184,10 @@ void LogCursor::find_gap_at_end() {
       read_to_end();
       return state_.sequence >= later.back() || reopen() || !bad_entry_.empty();
     };
-    if (!later.empty() && !outwait_absence(*store_, env_, reached)) {
+    // In a busy log, the newest entry may always follow one that is still hidden. By the end of the
+    // wait, that is not so for the one that was newest at its start.
+    const auto reopened = [&] { return later.size() < kListedPastEnd && reopen_at(later.back()); };
+    if (!later.empty() && !outwait_absence(*store_, env_, reached) && !reopened()) {
       confirm_head();
       if (state_.sequence < later.back() && !rebuild()) {
         gap_ = state_.sequence + 1;
