@@ -129,6 +129,28 @@ def test_a_save_that_is_lost_with_a_rank_is_made_up_for(start, job, stepwell, lo
     job.assert_undisturbed(job.stop(process))
 
 
+def test_a_save_after_the_end_of_a_step_puts_a_join_off(start, job, stepwell, location):
+    process = start(2, FOREVER, "every=0", "die@1=5", "at_join=save", "lane_time=1ms")
+    wait_for_ranks(process, 2)
+    job.assert_undisturbed(job.stop(process))
+    put_off = re.search(r"from step (\d+) with 1 rank: a join was put off", process.stderr)
+    assert stepwell.steps(location)[0] == int(put_off[1])
+    assert_never_restarted(process, location)
+
+
+def test_a_program_that_saves_at_the_top_of_each_step_is_joined(start, job, location):
+    process = start(2, FOREVER, "every=0", "last=2", "die@1=5", "saves_a_step=1")
+    wait_for_ranks(process, 2)
+    job.assert_undisturbed(job.stop(process))
+    assert_never_restarted(process, location)
+
+
+def test_a_loop_can_be_left_at_the_step_of_a_join(start, job, location):
+    process = start(2, FOREVER, "every=0", "die@1=5", "at_join=leave", "lane_time=1ms").wait()
+    job.assert_undisturbed(process)
+    assert_never_restarted(process, location)
+
+
 def test_what_only_rank_0_has_set_outlives_it(start, stepwell, location):
     start(2, "note@0=3", "die@0=7", "every=0").wait()
     (manifest,) = Path(location).glob("steps/*/manifest.json")

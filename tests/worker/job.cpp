@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <future>
 #include <thread>
+#include <utility>
 
 #include "base/hash.h"
 
@@ -157,8 +158,13 @@ class Trial {
     for (std::size_t i = 0; i < weights_.size(); ++i) weights_[i] -= 0.01F * sum[i];
     if (is_due(run_, arguments_, "die_after_sum")) std::raise(SIGKILL);
     if (std::filesystem::exists(arguments_.text("until"))) run_.request_stop();
+    const int ranks = group_.size();
     run_.end_step();
-    return true;
+    if (group_.size() <= ranks) return true;
+    if (arguments_.text("at_join") == "save" && !std::exchange(saved_at_join_, true)) {
+      run_.save(run_.step());
+    }
+    return arguments_.text("at_join") != "leave";
   } catch (const Error& error) {
     throw run_.fail(error);
   } catch (const std::exception& error) {
@@ -188,6 +194,7 @@ class Trial {
   }
 
   int lanes_computed_ = 0;
+  bool saved_at_join_ = false;
   Arguments arguments_;
   Group group_;
   std::vector<float> weights_;

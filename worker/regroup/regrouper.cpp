@@ -18,9 +18,11 @@ using Activity = Progress::Activity;
 // A planned regroup waits for a save in flight, so it is put off a little for one.
 constexpr Duration kRegroupPatience = 5s;
 constexpr Duration kRestartPatience = 60s;
+constexpr int kMaxJoinsPutOff = 3;
 
 constexpr std::uint8_t kWantsRegroup = 1;
 constexpr std::uint8_t kHasNews = 2;
+constexpr std::uint8_t kPutsJoinOff = 4;
 
 bool program_uses_mpi() {
   const auto initialized = reinterpret_cast<int (*)(int*)>(dlsym(RTLD_DEFAULT, "MPI_Initialized"));
@@ -159,6 +161,7 @@ void Regrouper::enter(const to_member::Plan& plan) {
   planned_ = true;
   problem_.reset();
   regroup_due_ = false;
+  join_.reset();
   may_save_now_ = plan.at_step_end && plan.holders == size;
   lasting_.stop_agreed = plan.stopping;
   lasting_.tensors.renumber(plan.rank);
@@ -181,6 +184,9 @@ void Regrouper::enter(const to_member::Plan& plan) {
   group_.move_to(plan.rank, size, ranks.one_host());
 
   Succession succession{plan.owner, plan.succeeds, {}, plan.change, plan.lost_hosts};
+  if (std::exchange(join_put_off_, false) && plan.lost_hosts.empty()) {
+    succession.change = "a join was put off, as the program did more at this step";
+  }
   if (plan.holders > 0) succession.step = plan.position.step;
   Generation& generation = generation_.emplace(ranks, lasting_);
   generation.start(succession, [&] {
@@ -191,12 +197,51 @@ void Regrouper::enter(const to_member::Plan& plan) {
     });
   });
   news_ = plan.holders == 0 ? lasting_.extras : CheckpointExtras{};
-  if (plan.rank == 0 && plan.holders > 0) {
-    generation.link().env().log.info("going on from step {} with {}: {}", lasting_.step,
-                                     count_of(size, "rank"), plan.change);
+  if (plan.holders > 0 && plan.rank >= plan.holders) {
+    if (!settle_join(false)) return;
+  } else if (plan.holders > 0 && plan.holders < size) {
+    join_ = succession.change;
+  } else if (plan.holders > 0) {
+    announce(succession.change);
   }
   member_.start(lasting_.step);
   launch_->send(to_launch::Started{plan.generation, lasting_.step});
+}
+
+void Regrouper::announce(const std::string& change) {
+  if (group_.rank() != 0) return;
+  generation_->link().env().log.info("going on from step {} with {}: {}", lasting_.step,
+                                     count_of(group_.size(), "rank"), change);
+}
+
+// A newcomer begins at the top of its loop, so it would miss a save or a finish that the others
+// have yet to come to at this step. It therefore waits here until they come to their lanes.
+bool Regrouper::settle_join(bool put_off) {
+  RankLink& link = generation_->link();
+  {
+    const Doing meeting(lasting_.mailbox, Activity::kMeeting, "the start of the step");
+    without_blame(link, "the start of the step",
+                  [&] { put_off = links_->meet(put_off ? kPutsJoinOff : 0, poll_of(link)) != 0; });
+  }
+  if (!put_off) return true;
+  generation_->disband();
+  training_ = false;
+  return false;
+}
+
+void Regrouper::admit_newcomers() {
+  const std::optional<std::string> change = std::exchange(join_, std::nullopt);
+  if (!change || !settle_join(false)) return;
+  joins_put_off_ = 0;
+  announce(*change);
+}
+
+// Before any collective but the lanes. `launch` asks for the join again at a later step.
+void Regrouper::put_join_off() {
+  if (!std::exchange(join_, std::nullopt)) return;
+  ++joins_put_off_;
+  join_put_off_ = attempt([&] { settle_join(true); });
+  (void)regroup(Point::kElsewhere);
 }
 
 void Regrouper::leave(const to_member::Dismissal& dismissal) {
@@ -209,6 +254,7 @@ void Regrouper::leave(const to_member::Dismissal& dismissal) {
   if (!member_.has_state()) std::_Exit(kExitStopped);
   outcome_ = dismissal.kind == Kind::kCompleted ? Outcome::kCompleted : Outcome::kStopped;
   lasting_.stop_agreed = true;
+  join_.reset();
   // What only rank 0 does at the end is for the one that stays.
   if (dismissal.kind == Kind::kLeft) group_.move_to(group_.size(), group_.size() + 1, false);
 }
@@ -225,6 +271,7 @@ std::optional<Lane> Regrouper::next_lane() {
   for (std::optional<Lane> lane;;) {
     const bool done = attempt([&] {
       spent_sum_.reset();
+      admit_newcomers();
       lane = lanes()->next_lane();
       if (!lane) agree_on_sum();
     });
@@ -265,6 +312,7 @@ void Regrouper::guard() {
 }
 
 void Regrouper::arrive(std::int64_t step, bool save) {
+  put_join_off();
   const std::int64_t every = lasting_.options.checkpoint.every_steps;
   save = member_.take_owed_save() || save || (every > 0 && step % every == 0);
   member_.arrive(step);
@@ -281,6 +329,12 @@ void Regrouper::arrive(std::int64_t step, bool save) {
 }
 
 void Regrouper::save() {
+  // Or a program that saves at the top of every step, as the newcomer will, would get none.
+  if (join_ && joins_put_off_ >= kMaxJoinsPutOff) {
+    attempt([&] { admit_newcomers(); });
+    if (!training_) (void)regroup(Point::kElsewhere);
+  }
+  put_join_off();
   if (!attempt([&] { generation_->save(); })) lose_save(lasting_.step);
   regroup_at_step_end();
 }
@@ -302,6 +356,7 @@ std::optional<Problem> Regrouper::wait_for_save() {
 }
 
 Outcome Regrouper::finish(bool with_save) {
+  put_join_off();
   while (!outcome_) {
     // The program may have changed its state since, so that save cannot be made again.
     if (training_ && !with_save && !lasting_.mailbox.with(&Rank::saving)) {

@@ -52,6 +52,10 @@ class Regrouper {
   Turn regroup(Point point);
   void regroup_at_step_end();
   void enter(const to_member::Plan& plan);
+  void announce(const std::string& change);
+  bool settle_join(bool put_off);
+  void admit_newcomers();
+  void put_join_off();
   void leave(const to_member::Dismissal& dismissal);
   void agree_on_sum();
   [[nodiscard]] std::optional<Problem> lost_save();
@@ -65,11 +69,14 @@ class Regrouper {
   std::unique_ptr<GradientSum> spent_sum_;  // the caller may still read its result
   CheckpointExtras news_;
 
-  bool training_ = false;           // in a generation that has not ended
-  std::optional<Problem> problem_;  // that ended it
-  bool planned_ = false;            // it has had a Plan
-  bool regroup_due_ = false;        // at this step's end, on all ranks
-  bool may_save_now_ = false;       // all ranks regrouped at a step's end, and had the state
+  bool training_ = false;            // in a generation that has not ended
+  std::optional<Problem> problem_;   // that ended it
+  bool planned_ = false;             // it has had a Plan
+  bool regroup_due_ = false;         // at this step's end, on all ranks
+  bool may_save_now_ = false;        // all ranks regrouped at a step's end, and had the state
+  bool join_put_off_ = false;        // by the generation before
+  int joins_put_off_ = 0;            // in a row
+  std::optional<std::string> join_;  // the change, while newcomers wait for the next lanes
   std::optional<std::int64_t> lost_save_;
   std::optional<Outcome> outcome_;  // once it has been dismissed
   std::optional<Error> failure_;
