@@ -35,7 +35,10 @@ void Rank::start() {
 
 void Rank::await(const std::function<bool()>& ready) {
   bool done = false;
-  world_.scheduler.await([&] { return (done = ready()) || problem_; });
+  world_.scheduler.await([&] {
+    done = ready();
+    return done || problem_;
+  });
   if (!done) throw Error(problem_->code, problem_->message);
 }
 
