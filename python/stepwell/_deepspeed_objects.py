@@ -24,6 +24,7 @@ from ._errors import InvalidError, UnsupportedError
 from ._memory import Rows
 from ._objects import Context, Tracked
 from ._stored import OWN_NAMES, SKELETON, Plan
+from ._torch_groups import Scheduler, optimizer_of
 from ._torch_objects import Module, _Loading, _state_of
 from ._torch_ranges import FlatRange
 from ._torch_wrappers import plain_keys
@@ -110,7 +111,7 @@ class Engine(Module):
         if (optimizer := inner_optimizer(engine)) is not None and id(optimizer) not in tracked:
             kinds["optimizer"] = FlatOptimizer if is_flat(engine) else WholeOptimizer, engine
         if scheduler is not None and id(scheduler) not in tracked:
-            kinds["scheduler"] = Tracked, scheduler
+            kinds["scheduler"] = Scheduler if optimizer_of(scheduler) else Tracked, scheduler
         return kinds
 
     def check(self, rows: Rows, context: Context) -> None:

@@ -12,7 +12,7 @@ from ._memory import Rows
 from ._objects import Context, Tracked
 from ._stored import Plan
 from ._torch_groups import _differing
-from ._torch_optimizers import Optimizer, _entries, _is_usual, compare_groups
+from ._torch_optimizers import Optimizer, _entries, _is_usual, compare_groups, settings_for
 
 _MEMBERS = ("params", "param_names")
 
@@ -85,7 +85,7 @@ class FlatOptimizer(Tracked):
         plan.unwanted += (row[0] for row in memory.rows)
         rest = join()
         own, frozen = self._groups(partitions, context), _frozen_names(self._engine, context)
-        compare_groups(plan, self.name, own, rest["param_groups"], frozen)
+        compare_groups(plan, self, own, rest["param_groups"], frozen, context)
 
         states, targets = [], {}
         for _, master, spans in partitions:
@@ -97,7 +97,9 @@ class FlatOptimizer(Tracked):
                         state[key] = self._tensor_for(plan, f"{prefix}{name}.{key}", master, key)
                     targets[f"{prefix}{name}.{key}"] = span.of(state[key])
         plan.loads.append(plan.memory.fill(dict(sorted(targets.items())), self.how))
-        plan.loads.append(lambda: self._load(partitions, states, rest["param_groups"]))
+        # Between steps, all of ZeRO-3's groups seem empty.
+        settings = settings_for(self.value.param_groups, own, rest["param_groups"])
+        plan.loads.append(lambda: self._load(partitions, states, settings))
 
     def _element_wise(self, plan: Plan, entries: dict[str, Any]) -> set[str]:
         """The keys whose tensors have the shapes of the weights."""
@@ -131,7 +133,6 @@ class FlatOptimizer(Tracked):
 
     def _load(self, partitions: list[Partition], states: list[Any], settings: list[Any]) -> None:
         groups, wrapper = self.value.param_groups, self._engine.optimizer
-        settings = settings if len(settings) == len(groups) else groups
         for group, saved in zip(groups, settings, strict=True):
             group.update({key: item for key, item in saved.items() if key not in _MEMBERS})
         for (index, master, _), state in zip(partitions, states, strict=True):

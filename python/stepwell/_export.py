@@ -16,7 +16,9 @@ from ._boxes import Arrays, How
 from ._errors import InvalidError, StorageError
 from ._export_folder import staged
 from ._memory import Rows
+from ._objects import Source
 from ._stored import SKELETON
+from ._torch_groups import for_groups
 from ._tracker import GENERATORS
 
 _ADAPTER = "adapter_model.safetensors"
@@ -177,6 +179,7 @@ class _Writer:
         if generators := self._generators():
             more["rng"] = {f"rank_{rank}": one for rank, one in enumerate(generators)}
         if progress := self._progress():
+            _put_groups_back(state.get("optimizer"), progress)
             more["scheduler"] = progress["scheduler"]
             state["trainer"] = progress["state"]
         _save_dcp(more | dict(sorted(state.items())), self._folder)
@@ -192,6 +195,7 @@ class _Writer:
             why = "stepwell's Trainer did not save it, so it has no TrainerState"
             raise self._refusal("trainer", why, "use format='dcp'")
         optimizer = self._whole("optimizer")
+        _put_groups_back(optimizer, progress)
         self._trainer_weights(limit, fsdp)
         if fsdp == "SHARDED_STATE_DICT":
             _save_dcp({"optimizer": optimizer}, folder / "optimizer_0")
@@ -230,6 +234,20 @@ class _Writer:
             _save(self._read("model"), self._folder / "pytorch_model_fsdp.bin")
         else:
             self._adapters()
+
+
+def _put_groups_back(optimizer: Any, progress: dict[str, Any]) -> None:
+    """A Trainer without DeepSpeed wants the empty groups that DeepSpeed has dropped."""
+    if not (dropped := progress.get("dropped_groups")):
+        return
+    groups = optimizer["param_groups"]
+    first = groups[0]
+    sources: list[Source | None] = [Source("", n, len(groups)) for n in range(len(groups))]
+    for index, decay in dropped:
+        own = {} if decay is None else {"weight_decay": decay}
+        groups.insert(index, first | own | {"params": []})
+        sources.insert(index, sources[0])
+    progress["scheduler"] = for_groups(None, progress["scheduler"], sources)
 
 
 def _renamed(optimizer: dict[str, Any], names: dict[Any, Any]) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Context:
     tensor_names: dict[int, str] = dataclasses.field(default_factory=dict)
     parameters: set[int] = dataclasses.field(default_factory=set)  # the ids, as `check` finds them
     ties: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # of Subsets
-    # By an optimizer's id, for each of its groups, if it or the checkpoint's is a Subset.
+    # By an optimizer's id, for each of its groups, unless they are the saved ones as they were.
     sources: dict[int, list[Source | None]] = dataclasses.field(default_factory=dict)
     uses: Counter[int] = dataclasses.field(default_factory=Counter)  # of pytrees' nodes, by id
 

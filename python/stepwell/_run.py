@@ -28,6 +28,7 @@ from ._options import (
     plain_config,
     whole,
 )
+from ._subsets import Subset
 from ._tracker import Tracker, check_name
 
 _IMPORTED = "stepwell.imported"
@@ -207,8 +208,10 @@ class Run:
             self._core = core = _core.Run(self._group, options)
             self._tenure = _process.Tenure(self, core, self._location)
             if model := self._tracker.objects.get("model"):
-                for member in model.members():
-                    self._side_files = _pretrained.config_files(member.value) | self._side_files
+                stages = [member.value for member in model.members()]
+                tied = model.value.tied if isinstance(model.value, Subset) else None
+                files = _pretrained.config_files(*stages, tied=tied, warns=self.rank == 0)
+                self._side_files = files | self._side_files
             self._hand_over_extras()
             self._tracker.start(core, self._overlap)
             self._tenure.begin_training()

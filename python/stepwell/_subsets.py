@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _pretrained, _tree
+from . import _core, _pretrained, _tree
 from ._boxes import How, Row
 from ._errors import InvalidError, MismatchError
 from ._memory import Rows
@@ -60,6 +60,7 @@ class Held(Tracked):
         for alias, first in tied.items():
             self._tie(self.prefix + first, self.prefix + alias)
         self._declared = dict(self._ties)
+        self._names: set[str] = set()  # that this rank holds, before any is tied
 
     def _tie(self, first: str, alias: str) -> None:
         names = self._ties.get(first, (first,))
@@ -74,6 +75,21 @@ class Held(Tracked):
     def check(self, rows: Rows, context: Context) -> None:
         for member in self._members:
             member.check(rows, context)
+        # Ranks compare names, so all of them go on to ask about the same ties.
+        if context.ranks > 1:
+            pairs = (self.value.tied or {}).items()
+            marks = (f"{self.name}/@tied={alias}:{first}" for alias, first in pairs)
+            rows.add({mark: np.zeros(1, np.uint8) for mark in marks}, How())
+
+    def check_ties(self, group: _core.Group) -> None:
+        """On all ranks, once they have compared their names."""
+        tied = self.value.tied or {}
+        for name in sorted({*tied, *tied.values()}):
+            if not group.any(self.prefix + name in self._names):
+                raise InvalidError(
+                    f"tied= of '{self.name}' has '{name}', which no rank holds; give the name "
+                    "that the tensor has in a stage's state_dict"
+                )
 
     def has_begun(self) -> bool:
         return all(member.has_begun() for member in self._members)
@@ -88,6 +104,7 @@ class Held(Tracked):
         for number, member in enumerate(self.members()):
             start = len(rows.rows)
             split = member.describe_state(rows, context)
+            self._names.update(split.arrays)
             groups = member.parameter_groups(context)
             key = key_of(member, split.skeleton, groups)
             own = {self.name + SKELETON, f"{self.name}/@values"}

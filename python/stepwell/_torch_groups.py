@@ -286,6 +286,11 @@ def _common(values: list[Any], key: str) -> Any:
     return values[0]
 
 
+def for_groups(own: Any, saved: Any, sources: list[Source | None]) -> Any:
+    """A scheduler's `saved` state, for groups that go on from `sources`."""
+    return _regrouped(own, [saved] * len(sources), sources, "state") if sources else saved
+
+
 def _regrouped(own: Any, saved: list[Any], sources: list[Source | None], key: str) -> Any:
     """`saved` has, for each group here, this value in the scheduler that its parameters had."""
     first = saved[0]

@@ -12,7 +12,7 @@ from . import _core, _tree
 from ._boxes import How, Row
 from ._errors import UnsupportedError
 from ._memory import Rows
-from ._objects import RESIZE_RULES, Context, Tracked
+from ._objects import RESIZE_RULES, Context, Source, Tracked
 from ._stored import Plan
 
 
@@ -109,7 +109,7 @@ class Optimizer(Tracked):
             super().plan(plan, saved, rank, context)
             return
         parameters = self._parameters(context)
-        self._compare_groups(plan, saved, list(parameters))
+        self._compare_groups(plan, saved, context)
         state = self._plan_state(plan, plan.memory, saved, rank, parameters)
         converted = plan.stored.notes(self.name, rank).get("converted", ())
         plan.loads.append(lambda: self._load(state(), parameters, converted))
@@ -117,10 +117,10 @@ class Optimizer(Tracked):
     def _saved_groups(self, saved: Any) -> Any:
         return _tree.outline(saved["param_groups"], "", "")[0]
 
-    def _compare_groups(self, plan: Plan, saved: Any, names: list[str]) -> None:
-        remaining = iter(names)
+    def _compare_groups(self, plan: Plan, saved: Any, context: Context) -> None:
+        remaining = iter(self._parameters(context))
         own = [[next(remaining) for _ in group["params"]] for group in self.value.param_groups]
-        compare_groups(plan, self.name, own, self._saved_groups(saved), self._in_any_group)
+        compare_groups(plan, self, own, self._saved_groups(saved), self._in_any_group, context)
 
     def _plan_state(
         self, plan: Plan, memory: Rows, saved: Any, rank: int | None, wanted: Mapping[str, Any]
@@ -168,12 +168,11 @@ class Optimizer(Tracked):
     def _load(self, state: Any, parameters: Mapping[str, Any], converted: Container[str]) -> None:
         holder = self._holder()
         number_of = {id(tensor): number for number, tensor in enumerate(_parameters_of(holder))}
-        groups, saved = holder.param_groups, state["param_groups"]
+        groups = self.value.param_groups
+        saved = settings_for(groups, [group["params"] for group in groups], state["param_groups"])
         state["param_groups"] = [
             settings | {"params": [number_of[id(tensor)] for tensor in group["params"]]}
-            for group, settings in zip(
-                groups, saved if len(saved) == len(groups) else groups, strict=True
-            )
+            for group, settings in zip(holder.param_groups, saved, strict=True)
         ]
         state["state"] = {
             number_of[id(parameters[key])] if key in parameters else key: item
@@ -220,7 +219,7 @@ class Partitioned(Optimizer):
 
     def plan(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
         parameters, stored = self._parameters(context), plan.stored
-        self._compare_groups(plan, saved, list(parameters))
+        self._compare_groups(plan, saved, context)
         own = set(map(id, _parameters_of(self._holder())))
         wanted = {name: tensor for name, tensor in parameters.items() if id(tensor) in own}
         plan.unwanted += stored.names_of(self.name)
@@ -256,9 +255,34 @@ class Partitioned(Optimizer):
         return super().notes(split, rows) | {"holds": [n for n, one in names if id(one) in own]}
 
 
+def _sources(own: list[Any], saved: Any) -> list[Source | None]:
+    """The saved group of each list of parameters, if only empty groups have come or gone:
+    DeepSpeed drops them."""
+    filled = [index for index, group in enumerate(saved) if group["params"]]
+    if len(own) == len(saved) or len(filled) != sum(map(bool, own)):
+        return []
+    return [Source("", filled.pop(0), len(saved)) if group else None for group in own]
+
+
+def settings_for(groups: list[Any], members: list[Any], saved: list[Any]) -> list[Any]:
+    """For each of an optimizer's groups: the saved one, or else itself."""
+    if sources := _sources(members, saved):
+        return [saved[one.group] if one else own for one, own in zip(sources, groups, strict=True)]
+    return saved if len(saved) == len(groups) else groups
+
+
 def compare_groups(
-    plan: Plan, owner: str, own: list[list[str]], saved: Any, ignored: Container[str]
+    plan: Plan,
+    optimizer: Tracked,
+    own: list[list[str]],
+    saved: Any,
+    ignored: Container[str],
+    context: Context,
 ) -> None:
+    owner = optimizer.name
+    if sources := _sources(own, saved):
+        context.sources[id(unwrapped(optimizer.value))] = sources
+        saved = [saved[one.group] if one else {"params": []} for one in sources]
     if len(own) < len(saved):
         plan.differences.append(
             f"'{owner}' has {len(saved)} parameter groups in the checkpoint and {len(own)} "

@@ -8,12 +8,12 @@ from ._boxes import Row
 from ._errors import InvalidError
 from ._kinds import KINDS, adopt, frameworks_kind
 from ._memory import LIBRARIES, Rows, collector_paused
-from ._objects import RESIZE_RULES, Context, GlobalGenerators, PerRank, Tracked, Watch
+from ._objects import RESIZE_RULES, Context, GlobalGenerators, PerRank, Source, Tracked, Watch
 from ._optimizer_steps import watch_optimizers
 from ._overlap import Overlap
 from ._plain_objects import Container
 from ._stored import OWN_NAMES, SKELETON, Plan, Stored
-from ._subsets import settle_restore
+from ._subsets import Held, settle_restore
 from ._unchanged import UnchangedWeights
 
 GENERATORS = "@rng"
@@ -76,6 +76,7 @@ class Tracker:
         self.objects: dict[str, Tracked] = {}
         self.may_restore = True
         self.compares_all = False
+        self.sources: dict[int, list[Source | None]] = {}  # as the restore's Context had them
         self._group = group
         self._allow_change = allow_change
         self._core: _core.Run
@@ -123,6 +124,9 @@ class Tracker:
         core.set_callbacks(self._before_save, self._before_restore)
         self._track(self._check_start())
         self._first_step = core.start()
+        for tracked in in_order(self.objects.values()):
+            if isinstance(tracked, Held):
+                tracked.check_ties(self._group)
         if self._plan:
             self._plan.finish()
         self._plan = self._held = None
@@ -239,6 +243,7 @@ class Tracker:
             elif tracked.name != GENERATORS or stored.names_of(GENERATORS):
                 self._plan_per_rank(plan, tracked, context)
         settle_restore(plan, self.objects.values(), context.rank)
+        self.sources = context.sources
         self._track(plan.memory)
         return plan.unwanted, plan.differences
 

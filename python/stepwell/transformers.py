@@ -19,6 +19,7 @@ from ._pretrained import config_files
 from ._reading import Reader
 from ._run import Run
 from ._step_metrics import StepMetrics
+from ._torch_groups import for_groups
 from ._trainer_checks import (
     check_imported_place,
     check_start,
@@ -108,6 +109,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             job.load_optimizer_and_scheduler()
         return job.prepared
 
+    def create_optimizer(self, *arguments: Any, **keywords: Any) -> Any:
+        made = super().create_optimizer(*arguments, **keywords)
+        if self.is_deepspeed_enabled and self.is_in_train:
+            self.__stepwell.job.dropped_groups = [
+                [index, group.get("weight_decay")]
+                for index, group in enumerate(getattr(self.optimizer, "param_groups", ()))
+                if not group["params"]
+            ]
+        return made
+
     def _load_from_checkpoint(self, *_: object) -> None:
         """The run has filled the model."""
 
@@ -189,6 +200,8 @@ class _Job:
         self.restored: dict[str, Any] = {}
         self.state_file = folder / "trainer_state.json"
         self.prepared: tuple[Any, Any] | None = None  # the sharded model, and the loader
+        # The places and weight decays of the empty groups, which DeepSpeed drops.
+        self.dropped_groups: list[list[Any]] = []
         self._split: dict[str, int] = {}
 
     def model(self) -> Any:
@@ -263,7 +276,10 @@ class _Job:
 
     def load_optimizer_and_scheduler(self) -> None:
         trainer = self._trainer
-        trainer.lr_scheduler.load_state_dict(self.restored["scheduler"])
+        scheduler, saved = trainer.lr_scheduler, self.restored["scheduler"]
+        for sources in self._run._tracker.sources.values():  # of its one optimizer
+            saved = for_groups(scheduler.state_dict(), saved, sources)
+        scheduler.load_state_dict(saved)
         for group, settings in zip(trainer.optimizer.param_groups, self._settings, strict=True):
             group.update(settings, params=group["params"])
         if trainer.state.global_step >= trainer.state.max_steps:
@@ -335,6 +351,7 @@ class _Job:
             "scheduler": trainer.lr_scheduler and trainer.lr_scheduler.state_dict(),
             "batch": _total_batch(trainer.args),
             "split": self._split,
+            "dropped_groups": self.dropped_groups,
             "data": self.place.state(),
         }
 

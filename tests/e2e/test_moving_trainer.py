@@ -125,6 +125,12 @@ def with_the_head():
     return lora(use_dora=True, modules_to_save=["norm"])
 
 
+def only_norms():
+    """The first parameter group is empty."""
+    (model := base()).requires_grad_(False).model.norm.requires_grad_(True)
+    return model
+
+
 CASES = {
     "whole": (Job(), 1),
     "lora": (Job(lora), 1),
@@ -177,7 +183,9 @@ def test_each_move_may_change_the_layout(location, first, second):
 
 
 @long
-@pytest.mark.parametrize(("zero", "model"), [("zero2", base), ("zero3", lora)])
+@pytest.mark.parametrize(
+    ("zero", "model"), [("zero2", base), ("zero3", lora), ("zero1", only_norms)]
+)
 def test_deepspeed_goes_on_from_an_imported_run_and_leaves_it(location, zero, model):
     def refused():
         with pytest.raises(sw.UnsupportedError, match="DeepSpeedEngine, which an import cannot"):
@@ -185,8 +193,8 @@ def test_deepspeed_goes_on_from_an_imported_run_and_leaves_it(location, zero, mo
 
     pretrained(tie_word_embeddings=True, attention_dropout=0.0)
     cpus.import_deepspeed()
-    if model is lora:  # with the norms, neither parameter group is empty
-        model = functools.partial(lora, lora_dropout=0.0, modules_to_save=["model.norm"])
+    if model is lora:  # the last parameter group is empty
+        model = functools.partial(lora, lora_dropout=0.0)
     on(1, Job(model).train, "unbroken")
     assert in_fork(Job(model).train, "", location, STOCK, AtStep(3, kill_this_process)) == -9
     on(2, refused)

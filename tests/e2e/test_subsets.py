@@ -1,6 +1,7 @@
 """stepwell.Subset, on two ranks. tests/e2e/test_resharding.py draws the layouts."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -126,6 +127,76 @@ def test_a_hugging_face_models_ties_need_no_declaration(location, rank):
         sw.MismatchError, match=r"different values of 'model\.embed_tokens\.weight'"
     ):
         save(location, lambda: next(own.parameters()).data.add_(rank), model=sw.Subset(own))
+
+
+@on_two_ranks
+def test_a_tie_needs_names_that_are_held_and_all_ranks(location, rank):
+    own = stage(["embed", "head"][rank])
+    for tied, name in [
+        ({"head.weight": "emb.weight"}, "emb"),
+        ({"had.weight": "embed.weight"}, "had"),
+    ]:
+        with pytest.raises(sw.InvalidError, match=f"'{name}.weight', which no rank holds"):
+            save(location, pytest.fail, model=sw.Subset(own, tied=tied))
+    with pytest.raises(sw.MismatchError, match=r"tied=head\.weight:embed\.weight"):
+        save(location, pytest.fail, model=sw.Subset(own, tied=TIED if rank else None))
+
+
+def small_llama(says_tied, is_tied):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1, "vocab_size": 7}
+    model = LlamaForCausalLM(
+        LlamaConfig(num_hidden_layers=1, tie_word_embeddings=says_tied, **sizes)
+    )
+    own = torch.nn.Parameter(torch.randn(7, 4))
+    model.lm_head.weight = model.model.embed_tokens.weight if is_tied else own
+    return model
+
+
+@on_two_ranks
+def test_the_config_says_whether_the_head_is_tied(location, rank):
+    for says, is_tied, in_stages in itertools.product([False, True], repeat=3):
+        own, run = small_llama(says, is_tied), f"{location}{says}{is_tied}{in_stages}"
+        tied = {"lm_head.weight": "model.embed_tokens.weight"} if is_tied else {}
+        if in_stages:
+            delattr(own, ["lm_head", "model"][rank])
+        save(run, model=sw.Subset(own, tied=tied) if in_stages else own)
+        with sw.open(run).latest() as checkpoint:
+            loaded = LlamaForCausalLM.from_pretrained(checkpoint.folder())
+        assert (loaded.config.tie_word_embeddings, own.config.tie_word_embeddings) == (
+            is_tied,
+            says,
+        )
+        assert_same_bits(loaded.state_dict(), small_llama(says, is_tied).state_dict())
+
+
+def test_a_tie_that_from_pretrained_cannot_make_is_warned_of(tmp_path, capfd):
+    model = small_llama(True, True)
+    save(tmp_path / "usual", model=model)
+    assert "no such tie" not in capfd.readouterr().err
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.weight = mlp.gate_proj.weight
+    save(tmp_path / "odd", model=model)
+    assert "up_proj.weight' are one weight" in capfd.readouterr().err
+
+
+def test_empty_groups_may_come_and_go(location):
+    def job(*rates):
+        model = stage("embed", "block")
+        members = {0.1: model["embed"].parameters(), 0.2: model["block"].parameters()}
+        optimizer = torch.optim.Adam({"params": members.get(lr, []), "lr": lr} for lr in rates)
+        scheduler = lr_scheduler.CosineAnnealingLR(optimizer, 5)
+        objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+        return objects, lambda: (step(optimizer), scheduler.step())
+
+    reference, reference_step = job(0.1, 0.2)
+    for rates in [(0.3, 0.1, 0.2), (0.1, 0.2), (0.1, 0.3, 0.4, 0.2)]:
+        objects, own_step = job(*rates)
+        save(location, own_step, **objects)
+        reference_step()
+        assert_same_bits(objects["model"].state_dict(), reference["model"].state_dict())
+    with pytest.raises(sw.MismatchError, match="in group 0 here and in group 1"):
+        restore(location, **job(0.2, 0.1)[0])
 
 
 @on_two_ranks
