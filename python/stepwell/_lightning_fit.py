@@ -39,18 +39,23 @@ class Fit:
         self._metrics = StepMetrics()
         self._asked: dict[str, dict[str, Any]] = {}  # paths, each with its scores
         self._last_path = "last.ckpt"
-        self._saved_step: int | None = None
+        self._saved_step: int | None = None  # without the saves that the run makes by itself
         self._saved_scores: set[str] = set()
+        self._taken_step: int | None = None  # for any save, or only into memory
         self._following: str | None = None  # at a point between batches
         self._is_saving = self._accumulates = False
         self._given: list[dict[str, Any]] | None = None  # by the plug-in, during a snapshot
         self._step_before_batch = self._epoch = 0
-        self._cut_short: tuple[dict[str, Any], dict[str, Any]] | None = None  # loops and place
+        self._cut_short: tuple[dict[str, Any], Any] | None = None  # loops and place
         self._tuners_file: Location | None = None
         self._load_again: Callable[[], None] = lambda: None
         loop, epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
         require(epochs, "_num_ready_batches_reached", "_on_before_fetch", "_on_after_fetch")
         hooks.wrap(trainer._signal_connector, "register_signal_handlers", self._start)
+        if plugin.options.get("in_memory") is not None:
+            connector = trainer._checkpoint_connector
+            hooks.wrap(connector, "_restore_modules_and_callbacks", self._look_in_memory)
+            hooks.wrap(loop, "run", functools.partial(self._unless_tuning, self._train_from_memory))
         hooks.wrap(trainer.strategy, "validation_step", self._validate)
         hooks.wrap(trainer.strategy, "remove_checkpoint", self._remove)
         for owner, name, hook in (
@@ -98,7 +103,7 @@ class Fit:
         self._run = run
         run.restore()
         plugin.steps = json.loads(run.metadata(PATHS) or "{}") | plugin.steps
-        self._saved_step = run.published_step
+        self._saved_step = self._taken_step = run.published_step
         loaded, state.restored = state.restored, None
         return loaded
 
@@ -108,11 +113,41 @@ class Fit:
                 raise InvalidError(
                     "there is nothing to resume; pass checkpoint_io.resume() to fit()"
                 )
-            self._loaded = loaded
-            self._place.resume(loaded.place(), loaded.ranks, self._plugin.options.get("rng", True))
-            if self._trainer.is_global_zero:
-                _warn_of_changes(self._trainer, loaded.checkpoint())
+            return self._resume(loaded)
         return self._loaded
+
+    def _resume(self, loaded: Loaded) -> Loaded:
+        self._loaded = loaded
+        self._place.resume(loaded.place(), loaded.ranks, self._plugin.options.get("rng", True))
+        if self._trainer.is_global_zero:
+            _warn_of_changes(self._trainer, loaded.checkpoint())
+        return loaded
+
+    def _look_in_memory(
+        self, load: Callable[..., None], path: Location | None = None, *more: Any, **named: Any
+    ) -> None:
+        """A run with no checkpoint may have a snapshot, which shows only once it is claimed."""
+        is_new = path != RESUME and not self._plugin.checkpoints()
+        if self._trainer.strategy.broadcast(is_new) and (loaded := self._open()):
+            self._resume(loaded)
+            path = RESUME
+        load(path, *more, **named)
+
+    def _train_from_memory(self, train: Callable[[], None]) -> None:
+        """Makes up for a save that was cut short at the snapshot's own step."""
+        trainer, run = self._trainer, self._run
+        if not (run and self._loaded and run.step > (run.published_step or 0)):
+            return train()
+        for path, step in self._plugin.steps.items():
+            if step == trainer.global_step and (scores := _scores(trainer, path)):
+                self._asked[path] = scores
+        train()
+        # With nothing left to train, Lightning has run no hook.
+        if (loaded := self._loaded) and _saving_callbacks(trainer):
+            saved = loaded.checkpoint()
+            place = loaded.place() if loaded.ranks == trainer.world_size else None
+            self._cut_short, self._epoch = (saved["loops"]["fit_loop"], place), saved["epoch"]
+            self._between_batches(EPOCH, save=True)
 
     def _start(self, _register: object) -> None:
         """Lightning has loaded what it was given, and is about to train."""
@@ -242,26 +277,26 @@ class Fit:
         # One rank's hooks may take longer than the others would wait in a save.
         if self._following:
             self._trainer.strategy.barrier()
-        self._plugin.steps |= dict.fromkeys(self._asked, step)
+        self._plugin.steps = self._with_last(step) | dict.fromkeys(self._asked, step)
         self._last_path = next(reversed(self._asked), self._last_path)
         self._asked = {}
-        if step != self._saved_step or not self._add_scores(run, step, scores):
+        if step != self._taken_step or not self._add_scores(run, step, scores):
             self._metrics.set(run, scores)
-            self._saved_scores = set(scores)
+            self._saved_step, self._saved_scores = step, set(scores)
             run.save(step)
 
     def _add_scores(self, run: Run, step: int, scores: dict[str, Any]) -> bool:
-        """To a step that is saved already. False if that save has failed."""
-        if scores.keys() <= self._saved_scores:
+        """To a step that is saved already. False if that failed, or was only into memory."""
+        if step == self._saved_step and scores.keys() <= self._saved_scores:
             return True
         with contextlib.suppress(Error):
             run.wait()
         if run.published_step != step:
             return False
-        if run.rank == 0:
+        if scores and run.rank == 0:
             with Reader(self._plugin.location, name="lightning").checkpoint(step) as checkpoint:
                 checkpoint.report(scores)
-        self._saved_scores |= scores.keys()
+        self._saved_step, self._saved_scores = step, self._saved_scores | scores.keys()
         return True
 
     def takes(self, checkpoint: dict[str, Any]) -> bool:
@@ -271,19 +306,19 @@ class Fit:
         return self._given is not None
 
     def _snapshot(self) -> Snapshot | None:
-        """The run asks for it, also when it stops and when it tries a failed save again."""
+        """The run asks for it, also to stop, to try a failed save again, and for `in_memory`."""
         if not self._is_saving or not self._run:
             return None
-        trainer, steps = self._trainer, self._plugin.steps
-        self._saved_step = trainer.global_step
-        for last in (getattr(one, "last_model_path", "") for one in trainer.checkpoint_callbacks):
-            steps |= {last: self._saved_step} if last in steps else {}
-        self._run.set_metadata(PATHS, json.dumps(steps))
+        trainer = self._trainer
+        self._taken_step = step = trainer.global_step
+        self._run.set_metadata(PATHS, json.dumps(self._with_last(step)))
         checkpoint, place = _dump(trainer), None
         if self._following:
             accumulates = self._accumulates and self._following != EPOCH
-            now = checkpoint["loops"]["fit_loop"], self._place.state(self._following, accumulates)
-            loop, place = self._cut_short or now
+            loop, place = self._cut_short or (
+                checkpoint["loops"]["fit_loop"],
+                self._place.state(self._following, accumulates),
+            )
             loop["state_dict"].pop("combined_loader", None)  # the place has it
             checkpoint["loops"]["fit_loop"], checkpoint["epoch"] = loop, self._epoch
         given: list[dict[str, Any]] = []
@@ -293,6 +328,12 @@ class Fit:
         finally:
             self._given = None
         return Snapshot(given[-1] if given else checkpoint, place)
+
+    def _with_last(self, step: int) -> dict[str, int]:
+        """The steps by their paths, once `step` is the newest."""
+        steps, callbacks = self._plugin.steps, self._trainer.checkpoint_callbacks
+        lasts = (getattr(one, "last_model_path", "") for one in callbacks)
+        return steps | {last: step for last in lasts if last in steps}
 
     def _close(self) -> None:
         if (run := self._run) is None:
@@ -310,7 +351,9 @@ class Fit:
                     run.wait()
                 run.fail(error)
         finally:
-            self._plugin.step = run.published_step
+            self._plugin.step = step = run.published_step
+            if step is not None:
+                self._plugin.steps = self._with_last(step)
 
 
 def _dump(trainer: Any) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from lightning.pytorch.strategies import (
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
-from . import _core
+from . import _core, _group
 from ._errors import InvalidError, UnsupportedError
 from ._lightning_fit import Fit
 from ._lightning_hooks import Hooks, wrap_class
@@ -42,11 +42,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         super().__init__()
         if "every" in options:
             raise InvalidError("ModelCheckpoint says when Lightning saves; leave `every` out")
-        if options.get("in_memory") is not None:
-            raise UnsupportedError(
-                "Lightning hands its state over only when it saves, so leave `in_memory` out, and "
-                "let ModelCheckpoint save more often"
-            )
+        _group.stand_by()  # before Lightning starts ranks or opens a port
         _watch_trainers()
         self.__stepwell = LightningRun(location, options)
 

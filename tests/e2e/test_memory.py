@@ -258,3 +258,13 @@ def test_pytorch_jobs(stepwell, processes, kind):
     assert resumed_steps(launched) in ([4], [5])
     digests = [re.findall("digest (.*)", one.stdout) for one in (launched, train("alone", -1))]
     assert digests[0] == digests[1] != []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("strategy", "options"), [("ddp", ["--standby"]), ("2x1", [])])
+def test_lightning(stepwell, strategy, options):
+    script = [sys.executable, SCRIPTS / "lightning_memory_job.py", strategy, "run"]
+    launch = ["launch", "-n", 2, *options, "--", *script]
+    first, second = resumed_steps(stepwell.run(*launch, env=ENVIRONMENT, timeout=600))
+    assert first in (1, 2) and second in (7, 8)
+    assert stepwell.steps("run") == [5, second, 10, 12]
