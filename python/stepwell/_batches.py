@@ -129,6 +129,8 @@ class Batches:
 
     def _own_share(self) -> tuple[int, int]:
         if self._share is None:
+            if _group.is_undecided():
+                return 0, 1
             group = _group.world()
             self._share = group.rank, group.size
         return self._share

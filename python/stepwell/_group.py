@@ -15,6 +15,7 @@ from ._errors import InvalidError
 START_TIMEOUT = timedelta(minutes=10)
 _EXIT_PATIENCE_SECONDS = 2
 _MPI_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK")
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 _world: _core.Group | None = None
 
@@ -62,14 +63,36 @@ def stand_by() -> None:
     os.environ.pop("STEPWELL_STANDBY", None)
 
 
-def world() -> _core.Group:
-    """All ranks make their first call together."""
+def _among_unlaunched_jax() -> bool:
+    """Then only the locations of their runs tell whether JAX's processes are each other's ranks."""
+    if _world is not None or _torch_ranks() > 1 or _jax_group.processes() <= 1:
+        return False
+    sizes = (*_SIZE_VARIABLES, "WORLD_SIZE") if started_by_torchrun() else _SIZE_VARIABLES
+    return all(os.environ.get(name, "1") == "1" for name in sizes)
+
+
+def is_undecided() -> bool:
+    """Whether `world` gives this process alone only until it makes a run."""
+    return _among_unlaunched_jax() and not _jax_group.is_alone()
+
+
+def check_late_jax(group: _core.Group, location: bytes) -> None:
+    """For a run that was made before any jax.distributed.initialize()."""
+    if _among_unlaunched_jax():
+        _jax_group.goes_alone(location, START_TIMEOUT)
+    _jax_group.check_order(group)
+
+
+def world(location: bytes | None = None) -> _core.Group:
+    """All ranks make their first call together. `location` is that of the run that asks."""
     global _world
     stand_by()
     _tell_launch_of_a_hanging_exit()
     if _world is not None:
         return _world
-    if _torch_ranks() <= 1 and _jax_group.processes() > _mpirun_ranks():
+    if _among_unlaunched_jax() and (not location or _jax_group.goes_alone(location, START_TIMEOUT)):
+        group = _core.Group.alone()
+    elif _torch_ranks() <= 1 and _jax_group.processes() > _mpirun_ranks():
         group = _jax_group.open_group(START_TIMEOUT)
     elif started_by_torchrun() or _torch_ranks() > 1:
         several = _torch_ranks() > 1 or os.environ["WORLD_SIZE"] != "1"

@@ -92,13 +92,29 @@ def _in_boxes(name: str, sharding: Any, shape: Shape, how: How) -> bool:
     if how.on_resize is None:
         # A process cannot tell whether others hold an array that lies on its own devices.
         return not sharding.is_fully_replicated or jax.process_count() > 1
-    held = len(_holders(sharding, shape)) * math.prod(sharding.shard_shape(shape))
-    if held < math.prod(shape):
+    if not _holds_all(sharding, shape):
         raise InvalidError(
             f"'{name}' is sharded over several processes, so it is one array of the whole job; "
             "track it without PerRank"
         )
     return False
+
+
+def _holds_all(sharding: Any, shape: Shape) -> bool:
+    held = len(_holders(sharding, shape)) * math.prod(sharding.shard_shape(shape))
+    return bool(held >= math.prod(shape))
+
+
+def require_whole(name: str, array: Any) -> None:
+    """In a process that has a run to itself."""
+    sharding = sharding_of(array)
+    if sharding is None or sharding.is_fully_addressable or _holds_all(sharding, array.shape):
+        return
+    raise InvalidError(
+        f"'{name}' lies partly on the devices of JAX's other processes, and this one has the run "
+        "alone; make the stepwell.Run in every process, with one location, right after "
+        "jax.distributed.initialize()"
+    )
 
 
 def _add_absent(boxes: Boxes, name: str, dtype: Any, shape: Shape, how: How) -> None:

@@ -1,16 +1,20 @@
 """Connects ranks through the key-value store of jax.distributed."""
 
+import contextlib
 import socket
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from . import _core
+from . import _core, _jax_roll_call
 from ._errors import InvalidError, RankFailedError, UnsupportedError
 
 _POLL_MILLISECONDS = 2000  # Ctrl-C gets through between two waits
+
+_alone = False
 
 
 def _state() -> Any:
@@ -35,10 +39,25 @@ def processes() -> int:
     return int(_state().num_processes)
 
 
-def check_order(known: int, group: _core.Group) -> None:
-    """`known` is what `processes` gave when the run was made."""
-    if known:
-        return
+def is_alone() -> bool:
+    """Whether this process, as one of several, has its runs to itself."""
+    return _alone
+
+
+def goes_alone(location: bytes, timeout: timedelta) -> bool:
+    """The first run of a process decides that."""
+    global _alone
+    store, own = _state().client, int(_state().process_id)
+    with _connection(own):
+        if _alone:
+            _jax_roll_call.keep_alone(store, own, location)
+        else:
+            _alone = not _jax_roll_call.joins_all(store, own, processes(), location, timeout)
+    return _alone
+
+
+def check_order(group: _core.Group) -> None:
+    """For a run that was made before jax.distributed.initialize(), if there is one."""
     check_has_all(group.size, processes())
     if is_initialized() and group.rank == 0:
         _core.warn(
@@ -48,11 +67,21 @@ def check_order(known: int, group: _core.Group) -> None:
 
 
 def check_has_all(ranks: int, count: int) -> None:
-    if ranks < count:
+    if ranks < count and not _alone:
         raise InvalidError(
             f"JAX runs {count} processes, but this run has only {ranks} of them as ranks; call "
             "jax.distributed.initialize() before making the stepwell.Run, in every process"
         )
+
+
+@contextlib.contextmanager
+def _connection(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankFailedError(
+            f"rank {rank} lost its connection to JAX's coordinator: {error}"
+        ) from error
 
 
 def open_group(timeout: timedelta) -> _core.Group:
@@ -86,14 +115,10 @@ def open_group(timeout: timedelta) -> _core.Group:
     def exchange(sends: "_core.Transfers", receives: "_core.Transfers") -> None:
         if not is_initialized():
             raise InvalidError("jax.distributed has been shut down, and the ranks met through it")
-        try:
+        with _connection(rank):
             for peer, view in sends:
                 _state().client.key_value_set_bytes(next_key(rank, peer), bytes(view))
             for peer, view in receives:
                 view[:] = receive(peer)
-        except RuntimeError as error:
-            raise RankFailedError(
-                f"rank {rank} lost its connection to JAX's coordinator: {error}"
-            ) from error
 
     return _core.Group.from_exchange(rank, processes(), exchange)

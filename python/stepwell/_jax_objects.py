@@ -76,6 +76,9 @@ class Tree(Container):
                 [*map(weakref.ref, [entry] if is_graph(entry) else arrays)],
             )
         _check_graphs(self.value, self.name)
+        for name, array in plain.arrays.items() if _jax_group.is_alone() else ():
+            if _jax_arrays.owns(type(array)):
+                _jax_arrays.require_whole(name, array)
         if not self.how.subset and self.how.on_resize is None:  # a pod needs no jax.distributed
             _jax_group.check_has_all(context.ranks, jax.process_count())
 

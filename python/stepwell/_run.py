@@ -133,7 +133,7 @@ class Run:
         # From here on, a stop signal waits for the first step.
         self._signals = _core.StopSignals(signals)
         try:
-            self._group = self._find_ranks()
+            self._group = self._find_ranks(self._location)
             _process.check_ranks_are_own(self._group)
         except BaseException:
             self._signals.close()  # a notebook keeps the traceback, and so this object
@@ -201,7 +201,8 @@ class Run:
         self._total = whole("steps", steps)
         _stacks.offer(os.getpid())
         with self._failing_the_job():
-            _jax_group.check_order(self._jax_processes, self._group)
+            if not self._jax_processes:
+                _group.check_late_jax(self._group, self._location)
             options = self._options | self._late_options()
             if earlier := _process.left_open(self._location):
                 earlier._give_way()
@@ -523,7 +524,7 @@ class Run:
 class LoneRun(Run):
     """For adapters whose processes each train a model of their own, also under a launcher."""
 
-    _find_ranks = staticmethod(_core.Group.alone)
+    _find_ranks = staticmethod(lambda location=None: _core.Group.alone())
 
 
 def _listed(values: Sequence[object]) -> Sequence[object]:

@@ -16,10 +16,11 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from safetensors.numpy import load_file
-from stepwell import _group
+from stepwell import _group, _jax_roll_call
 from support.cluster import Cluster, Slurm
 from support.forks import kill_this_process
 from support.jax_ranks import on_processes, statuses_of
+from support.processes import wait_until
 from support.program import ROOT
 from support.python import ENVIRONMENT, free_port, start_script
 from support.runs import restore, save_one, steps_of
@@ -165,15 +166,100 @@ def test_no_process_writes_alone(location):
         with pytest.raises(sw.InvalidError, match=r"initialize\(\) before making the stepwell.Run"):
             runs[0].restore()
 
-    def only_the_first():
-        if jax.process_index() == 0:
-            _group.START_TIMEOUT = timedelta(seconds=1)
+    def only(processes):
+        if jax.process_index() in processes:
+            _group.START_TIMEOUT = timedelta(seconds=3)
             with pytest.raises(sw.RankFailedError, match="Every process must make"):
                 sw.Run(location)
 
+    def two_of_three():
+        if jax.process_index() == 2:
+            sw.Run(f"{location}-own")
+            return
+        with pytest.raises(sw.InvalidError, match="process 2 makes another"):
+            sw.Run(location)
+
     on_processes(2, 1, too_early, before=lambda: runs.append(sw.Run(location)))
-    on_processes(2, 1, only_the_first)
+    on_processes(2, 1, only, [0], before=lambda: os.environ.update(SLURM_STEP_NUM_TASKS="2"))
+    on_processes(3, 1, only, [0, 1])
+    on_processes(3, 1, two_of_three)
     assert not os.path.exists(location)
+
+
+def readable_whole(n):
+    """By every process, though they lie on all."""
+    mesh = Mesh(np.array(jax.devices()).reshape(jax.process_count(), -1), ("far", "near"))
+    return {"copied": put(n * WEIGHTS, mesh), "cut": put(n * WEIGHTS, mesh, "near")}
+
+
+@long
+def test_the_first_process_may_make_the_run_alone(location, capfd):
+    def first():
+        tracked, batches = readable_whole(0), sw.Batches(8, 4)
+        with sw.Run(location) as run:
+            run.track(model=tracked, data=batches)
+            for step in run.steps(5):
+                assert len(next(batches)) == 4
+                tracked.update(readable_whole(step + 1))
+        fresh = readable_whole(0)
+        restore(location, model=fresh, data=sw.Batches(8, 4))
+        np.testing.assert_array_equal(fresh["copied"], 5 * WEIGHTS)
+        everywhere = put(WEIGHTS, Mesh(jax.devices(), "x"), "x")
+        shape = jax.ShapeDtypeStruct(WEIGHTS.shape, WEIGHTS.dtype, sharding=everywhere.sharding)
+        for array in (everywhere, shape):
+            with pytest.raises(sw.InvalidError, match="'w' lies partly on the devices of"):
+                restore(f"{location}-sharded", model={"w": array})
+
+    def work():
+        _jax_roll_call.PATIENCE = timedelta(seconds=0.2)
+        if jax.process_index() == 0:
+            first()
+            return
+        assert len(next(sw.Batches(8, 4))) == 4
+        jax.devices()  # which the first process waits for
+        wait_until(lambda: os.path.exists(location))
+        with pytest.raises(sw.InvalidError, match="too late .* process 0 has alone"):
+            sw.Run(location)
+
+    on_processes(2, 2, work)
+    np.testing.assert_array_equal(sw.open(location).latest().read()["cut"], 5 * WEIGHTS)
+    assert "so process 0 has it alone" in capfd.readouterr().err
+
+
+@long
+@pytest.mark.parametrize("early", [False, True])
+def test_each_process_may_have_a_location_of_its_own(tmp_path, early):
+    runs = []
+
+    def make():
+        runs.append(sw.Run(tmp_path / f"run-{os.getpid()}"))
+
+    def work():
+        _jax_roll_call.PATIENCE = timedelta(days=1)
+        early or make()
+        with runs[0] as run:
+            run.track(model=readable_whole(1 + jax.process_index()))
+            run.save(1)
+        try:
+            sw.Run(tmp_path / "shared")
+        except sw.InvalidError as error:
+            (tmp_path / "refused").write_text(str(error))
+
+    on_processes(2, 1, work, before=lambda: early and make())
+    saved = [sw.open(run).latest().read()["cut"].tolist() for run in tmp_path.glob("run-*")]
+    assert sorted(saved) == sorted([WEIGHTS.tolist(), (2 * WEIGHTS).tolist()])
+    assert "has alone" in (tmp_path / "refused").read_text()
+
+
+@long
+def test_batches_are_shared_out_once_the_run_is_shared(location):
+    def work():
+        batches = sw.Batches(8, 4)
+        assert len(next(batches)) == 4
+        with sw.Run(location):
+            assert len(next(batches)) == 2
+
+    on_processes(2, 1, work)
 
 
 @long
