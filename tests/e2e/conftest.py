@@ -1,5 +1,6 @@
 """Fixtures for the tests that run real processes."""
 
+import os
 import sys
 
 import pytest
@@ -11,6 +12,9 @@ from support.processes import Processes, clean_environment  # noqa: E402
 from support.program import Stepwell  # noqa: E402
 from support.python import PACKAGES  # noqa: E402
 from support.workload import write_config, write_data  # noqa: E402
+
+# Tests fork, and a child hangs in OpenMP once its parent has started threads there.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 pytest_plugins = ["cloud.fixtures"]
 sys.path.insert(0, str(PACKAGES))

@@ -138,8 +138,9 @@ def test_a_save_after_the_end_of_a_step_puts_a_join_off(start, job, stepwell, lo
     assert_never_restarted(process, location)
 
 
-def test_a_program_that_saves_at_the_top_of_each_step_is_joined(start, job, location):
-    process = start(2, FOREVER, "every=0", "last=2", "die@1=5", "saves_a_step=1")
+@pytest.mark.parametrize("saves", ["saves_a_step=1", "saves_after_step=1"])
+def test_a_program_that_saves_at_each_step_is_joined(start, job, location, saves):
+    process = start(2, FOREVER, "every=0", "last=2", "die@1=5", saves)
     wait_for_ranks(process, 2)
     job.assert_undisturbed(job.stop(process))
     assert_never_restarted(process, location)

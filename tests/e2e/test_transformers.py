@@ -106,12 +106,12 @@ def test_the_saved_config_has_the_tokenizers_special_tokens(location):
     assert 1 in loaded.generation_config.eos_token_id
 
 
-def test_an_exception_fails_the_run(location, stepwell):
+def test_an_exception_fails_the_run(location, stepwell, capfd):
     with pytest.raises(ZeroDivisionError):
         new_trainer(location, AtStep(2, lambda: 1 / 0)).train()
     assert "ZeroDivisionError" in stepwell.status(location)["explanation"]
-    with pytest.raises(sw.InvalidError, match="start_from"):
-        new_trainer(location).train("some/folder")
+    new_trainer(location).train("some/folder")
+    assert "some/folder is not imported, as the run has a checkpoint" in capfd.readouterr().err
 
 
 def test_two_ranks_stop_on_a_signal_and_resume(processes, stepwell, location, capfd):

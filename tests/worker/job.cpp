@@ -160,6 +160,7 @@ class Trial {
     if (std::filesystem::exists(arguments_.text("until"))) run_.request_stop();
     const int ranks = group_.size();
     run_.end_step();
+    if (arguments_.number("saves_after_step", 0) != 0) run_.save(run_.step());
     if (group_.size() <= ranks) return true;
     if (arguments_.text("at_join") == "save" && !std::exchange(saved_at_join_, true)) {
       run_.save(run_.step());

@@ -70,6 +70,7 @@ RankLink::RankLink(Communicator& group, RankContext& context)
       }),
       inspector_(env_, send_) {
   events_.rank_ready(rank_);
+  mailbox_.reset();
   mailbox_.with([&](Rank& rank) {
     rank.progress = {.changes = rank.progress.changes + 1,
                      .step = rank.progress.step,

@@ -23,6 +23,7 @@ constexpr int kMaxJoinsPutOff = 3;
 constexpr std::uint8_t kWantsRegroup = 1;
 constexpr std::uint8_t kHasNews = 2;
 constexpr std::uint8_t kPutsJoinOff = 4;
+constexpr std::uint8_t kPutsSaveOff = 8;
 
 bool program_uses_mpi() {
   const auto initialized = reinterpret_cast<int (*)(int*)>(dlsym(RTLD_DEFAULT, "MPI_Initialized"));
@@ -162,6 +163,7 @@ void Regrouper::enter(const to_member::Plan& plan) {
   problem_.reset();
   regroup_due_ = false;
   join_.reset();
+  saves_put_off_at_.reset();
   may_save_now_ = plan.at_step_end && plan.holders == size;
   lasting_.stop_agreed = plan.stopping;
   lasting_.tensors.renumber(plan.rank);
@@ -198,7 +200,7 @@ void Regrouper::enter(const to_member::Plan& plan) {
   });
   news_ = plan.holders == 0 ? lasting_.extras : CheckpointExtras{};
   if (plan.holders > 0 && plan.rank >= plan.holders) {
-    if (!settle_join(false)) return;
+    if (!settle_join(0)) return;
   } else if (plan.holders > 0 && plan.holders < size) {
     join_ = succession.change;
   } else if (plan.holders > 0) {
@@ -216,22 +218,26 @@ void Regrouper::announce(const std::string& change) {
 
 // A newcomer begins at the top of its loop, so it would miss a save or a finish that the others
 // have yet to come to at this step. It therefore waits here until they come to their lanes.
-bool Regrouper::settle_join(bool put_off) {
+bool Regrouper::settle_join(std::uint8_t flags) {
   RankLink& link = generation_->link();
   {
     const Doing meeting(lasting_.mailbox, Activity::kMeeting, "the start of the step");
     without_blame(link, "the start of the step",
-                  [&] { put_off = links_->meet(put_off ? kPutsJoinOff : 0, poll_of(link)) != 0; });
+                  [&] { flags = links_->meet(flags, poll_of(link)); });
   }
-  if (!put_off) return true;
+  if ((flags & kPutsSaveOff) != 0) {
+    saves_put_off_at_ = lasting_.step;
+    lose_save(lasting_.step);
+  }
+  if ((flags & kPutsJoinOff) == 0) return true;
   generation_->disband();
   training_ = false;
   return false;
 }
 
-void Regrouper::admit_newcomers() {
+void Regrouper::admit_newcomers(std::uint8_t flags) {
   const std::optional<std::string> change = std::exchange(join_, std::nullopt);
-  if (!change || !settle_join(false)) return;
+  if (!change || !settle_join(flags)) return;
   joins_put_off_ = 0;
   announce(*change);
 }
@@ -240,7 +246,7 @@ void Regrouper::admit_newcomers() {
 void Regrouper::put_join_off() {
   if (!std::exchange(join_, std::nullopt)) return;
   ++joins_put_off_;
-  join_put_off_ = attempt([&] { settle_join(true); });
+  join_put_off_ = attempt([&] { settle_join(kPutsJoinOff); });
   (void)regroup(Point::kElsewhere);
 }
 
@@ -271,7 +277,7 @@ std::optional<Lane> Regrouper::next_lane() {
   for (std::optional<Lane> lane;;) {
     const bool done = attempt([&] {
       spent_sum_.reset();
-      admit_newcomers();
+      admit_newcomers(0);
       lane = lanes()->next_lane();
       if (!lane) agree_on_sum();
     });
@@ -329,12 +335,13 @@ void Regrouper::arrive(std::int64_t step, bool save) {
 }
 
 void Regrouper::save() {
-  // Or a program that saves at the top of every step, as the newcomer will, would get none.
+  // Or a program that saves at every step would get none. That step goes unsaved instead.
   if (join_ && joins_put_off_ >= kMaxJoinsPutOff) {
-    attempt([&] { admit_newcomers(); });
+    attempt([&] { admit_newcomers(kPutsSaveOff); });
     if (!training_) (void)regroup(Point::kElsewhere);
   }
   put_join_off();
+  if (saves_put_off_at_ == lasting_.step) return;
   if (!attempt([&] { generation_->save(); })) lose_save(lasting_.step);
   regroup_at_step_end();
 }

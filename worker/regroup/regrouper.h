@@ -53,8 +53,8 @@ class Regrouper {
   void regroup_at_step_end();
   void enter(const to_member::Plan& plan);
   void announce(const std::string& change);
-  bool settle_join(bool put_off);
-  void admit_newcomers();
+  bool settle_join(std::uint8_t flags);
+  void admit_newcomers(std::uint8_t flags);
   void put_join_off();
   void leave(const to_member::Dismissal& dismissal);
   void agree_on_sum();
@@ -77,6 +77,7 @@ class Regrouper {
   bool join_put_off_ = false;        // by the generation before
   int joins_put_off_ = 0;            // in a row
   std::optional<std::string> join_;  // the change, while newcomers wait for the next lanes
+  std::optional<std::int64_t> saves_put_off_at_;
   std::optional<std::int64_t> lost_save_;
   std::optional<Outcome> outcome_;  // once it has been dismissed
   std::optional<Error> failure_;
