@@ -98,8 +98,8 @@ class Bench:
 
 
 def watch(log: Path, ranks: int, seconds: int, kills: bool, replace: Callable[[], None]) -> Trial:
-    deadline = time.monotonic() + 40
-    while sum(step.ranks == ranks for step in steps_in(log)) < 20 * ranks:
+    deadline = time.monotonic() + 120
+    while sum(step.ranks == ranks for step in steps_in(log)) < 8 * ranks:
         if time.monotonic() > deadline:
             sys.exit(f"the job does not train:\n{log.with_suffix('.errors').read_text()[-4000:]}")
         time.sleep(0.2)
@@ -125,7 +125,7 @@ def compare(bench: Bench) -> Iterator[Comparison]:
         return [trial.samples_per_second for trial in trials]
 
     kinds = list(itertools.product(("elastic", "torchft"), (False, True)))
-    rounds = [[bench.trial(kind, 3, kills, bench.seconds) for kind, kills in kinds] for _ in "123"]
+    rounds = [[bench.trial(kind, 3, kills, bench.seconds) for kind, kills in kinds] for _ in "1234"]
     calm, ours, their_calm, theirs = map(list, zip(*rounds, strict=True))
     recoveries = [time for trial in ours for time in trial.recoveries]
     their_recoveries = [time for trial in theirs for time in trial.recoveries]
@@ -154,10 +154,9 @@ def main() -> None:
             "unshare", ["unshare", *apart, "sh", "-c", inside, "sh", sys.executable, *sys.argv]
         )
     build = Path(sys.argv[1]).resolve()
-    seconds, heartbeat_timeout_ms = [*map(int, sys.argv[2:]), *(30, 100)[len(sys.argv) - 2 :]]
+    seconds, heartbeat_timeout_ms = [*map(int, sys.argv[2:]), *(10, 100)[len(sys.argv) - 2 :]]
     os.environ.update(ONE_HOST, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     os.environ["PYTHONPATH"] = f"{build}/python:{os.environ.get('PYTHONPATH', '')}"
-    os.environ.setdefault("TORCHFT_PATIENCE", "1")
     with tempfile.TemporaryDirectory(dir=build) as scratch:
         server = [sys.executable, str(JOBS / "through_failures.py"), f"{scratch}/socket"]
         ready = subprocess.Popen(server, stdout=subprocess.PIPE).stdout

@@ -60,7 +60,7 @@ def by_torchft(lighthouse: str, note: Note) -> None:
 
     stores: Any = torch.distributed
     store = stores.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
-    patience = timedelta(seconds=float(os.environ["TORCHFT_PATIENCE"]))
+    patience = timedelta(seconds=1)
     manager = torchft.Manager(
         pg=torchft.ProcessGroupGloo(timeout=patience),
         load_state_dict=load,
@@ -75,13 +75,18 @@ def by_torchft(lighthouse: str, note: Note) -> None:
         replica_id="replica_0",
         heartbeat_interval=timedelta(milliseconds=20),
     )
-    network = torchft.DistributedDataParallel(manager, model)
+    # One flat sum is faster than its DDP wrapper, which also raises once a peer has died.
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    gradients = torch.zeros(sum(sizes))
+    for parameter, part in zip(model.parameters(), gradients.split(sizes), strict=True):
+        parameter.grad = part.view_as(parameter)
     stepper = torchft.Optimizer(manager, optimizer)
     share = BATCH // RANKS
     while True:
         step = manager.current_step()
-        stepper.zero_grad()
-        torch.autograd.backward(loss_of(network, torch.randint(SAMPLES, (share,))))
+        stepper.zero_grad(set_to_none=False)
+        torch.autograd.backward(loss_of(model, torch.randint(SAMPLES, (share,))))
+        manager.allreduce(gradients).wait()
         stepper.step()
         if manager.current_step() == step + 1:
             note(step, manager.num_participants(), manager.num_participants() * share)
