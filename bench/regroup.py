@@ -154,7 +154,7 @@ def main() -> None:
             "unshare", ["unshare", *apart, "sh", "-c", inside, "sh", sys.executable, *sys.argv]
         )
     build = Path(sys.argv[1]).resolve()
-    seconds, heartbeat_timeout_ms = [*map(int, sys.argv[2:]), *(10, 100)[len(sys.argv) - 2 :]]
+    seconds, heartbeat_timeout_ms = [*map(int, sys.argv[2:]), *(10, 50)[len(sys.argv) - 2 :]]
     os.environ.update(ONE_HOST, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     os.environ["PYTHONPATH"] = f"{build}/python:{os.environ.get('PYTHONPATH', '')}"
     with tempfile.TemporaryDirectory(dir=build) as scratch:
