@@ -78,7 +78,7 @@ def by_torchft(lighthouse: str, note: Note) -> None:
     # One flat sum is faster than its DDP wrapper, which also raises once a peer has died.
     sizes = [parameter.numel() for parameter in model.parameters()]
     gradients = torch.zeros(sum(sizes))
-    for parameter, part in zip(model.parameters(), gradients.split(sizes), strict=True):
+    for parameter, part in zip(model.parameters(), torch.split(gradients, sizes), strict=True):
         parameter.grad = part.view_as(parameter)
     stepper = torchft.Optimizer(manager, optimizer)
     share = BATCH // RANKS
