@@ -182,7 +182,8 @@ def test_regroups_put_off_neither_saves_by_time_nor_the_time_limit(start, stepwe
     stepwell.wait_for_state(location, "training")
     while "the time limit is near" not in process.stderr:
         size = process.stderr.count(" with 3 ranks")
-        os.kill(members(process)[0], signal.SIGKILL)
+        with contextlib.suppress(IndexError, ProcessLookupError):  # it has just stopped
+            os.kill(members(process)[0], signal.SIGKILL)
         wait_until(
             lambda size=size: (
                 process.stderr.count(" with 3 ranks") > size or "time limit" in process.stderr

@@ -142,9 +142,9 @@ class ReceivedState {
   };
 
   // Returns the size of all.
-  std::size_t index(std::vector<Handed> list) {
+  std::size_t index(const std::vector<Handed>& list) {
     std::size_t total = 0;
-    for (Handed& handed : list) {
+    for (const Handed& handed : list) {
       TensorSpec spec{handed.name, parse_dtype(handed.dtype).value(), handed.shape,
                       handed.in_model ? Section::kModel : Section::kState, handed.aliases};
       if (handed.per_rank) spec.per_rank.emplace();

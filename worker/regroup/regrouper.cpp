@@ -126,6 +126,11 @@ Regrouper::Turn Regrouper::regroup(Point point) {
   const RunOptions& options = lasting_.options;
   // Afterwards, work that the program has declared goes on.
   const Doing waiting(lasting_.mailbox, Activity::kWaiting, "a regroup");
+  // Or generations that are too short for their master to call one would never save by time.
+  const Duration every = options.checkpoint.every_time;
+  if (every > 0s && std::chrono::steady_clock::now() - lasting_.save_began >= every) {
+    member_.owe_save();
+  }
   while (!training_ && !outcome_) {
     to_launch::Ready ready = member_.ready(point == Point::kStepEnd);
     ready.stopping = lasting_.stop_agreed;
