@@ -16,13 +16,14 @@ target_compile_options(stepwell_options INTERFACE
 
 # Only what the targets reach, since instrumented code is slow to build.
 file(GLOB checkpoint_sources ${PROJECT_SOURCE_DIR}/storage/run/checkpoint/*.cpp)
-list(FILTER checkpoint_sources EXCLUDE REGEX "/(export|shard)\\.cpp$")
+list(FILTER checkpoint_sources EXCLUDE REGEX "/export\\.cpp$")
 file(GLOB log_sources ${PROJECT_SOURCE_DIR}/storage/run/log/*.cpp
                      ${PROJECT_SOURCE_DIR}/storage/run/salvage/*.cpp)
 list(FILTER log_sources EXCLUDE REGEX "/verify_log\\.cpp$")
 set(other_sources storage/run/checksummed_json.cpp storage/stores/store.cpp storage/run/retention/plan.cpp
                   storage/run/ownership/heartbeat.cpp
-                  storage/run/curves/event_file.cpp transport/control/frame_decoder.cpp models/array.cpp)
+                  storage/run/curves/event_file.cpp storage/run/curves/stall_json.cpp
+                  transport/control/frame_decoder.cpp models/array.cpp)
 list(TRANSFORM other_sources PREPEND ${PROJECT_SOURCE_DIR}/)
 
 add_executable(fuzzer ${checkpoint_sources} ${log_sources} ${other_sources})
