@@ -3,11 +3,11 @@
 import functools
 import multiprocessing
 import time
-from multiprocessing.connection import wait
 
 import jax
 from jax._src.lib import _jax
 
+from support.forks import wait_for_exits
 from support.python import free_port
 
 DEADLINE = 600
@@ -49,17 +49,7 @@ def statuses_of(count, devices, function, *arguments, before=lambda: None, patie
     processes = [fork.Process(target=_process, args=(index, *rest)) for index in range(count)]
     for process in processes:
         process.start()
-    try:
-        while time.monotonic() < deadline:
-            alive = [one.sentinel for one in processes if one.exitcode is None]
-            if not alive or (not patient and any(one.exitcode for one in processes)):
-                break
-            wait(alive, 1)
-        return [process.exitcode for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
+    return wait_for_exits(processes, deadline, patient)
 
 
 def on_processes(count, devices, function, *arguments, **options):

@@ -4,11 +4,12 @@ import multiprocessing
 import os
 import tempfile
 import time
-from multiprocessing.connection import wait
 
 import torch
 import torch._dynamo  # which every optimizer would import in each rank
 import torch.distributed as dist
+
+from support.forks import wait_for_exits
 
 DEADLINE = 600
 
@@ -34,16 +35,7 @@ def statuses_of_ranks(count, function, *arguments):
         ]
         for process in ranks:
             process.start()
-        try:
-            while not any(one.exitcode for one in ranks) and time.monotonic() < deadline:
-                if not (alive := [one.sentinel for one in ranks if one.exitcode is None]):
-                    break
-                wait(alive, 1)
-            return [process.exitcode for process in ranks]
-        finally:
-            for process in ranks:
-                process.kill()
-                process.join()
+        return wait_for_exits(ranks, deadline)
 
 
 def on_ranks(count, function, *arguments):
