@@ -100,6 +100,7 @@ class Rendezvous {
     kDone,  // it knows that the run is over
   };
 
+  // What is known of one member.
   struct Seat {
     std::string host;
     Stage stage = Stage::kStarting;
