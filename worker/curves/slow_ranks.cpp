@@ -4,6 +4,8 @@
 #include <cmath>
 #include <map>
 
+#include "worker/inspection/inspector.h"
+
 namespace stepwell {
 namespace {
 
@@ -11,7 +13,6 @@ constexpr Duration kShortestWindow = std::chrono::seconds(1);
 constexpr std::size_t kFewWindows = 16;
 constexpr std::size_t kManyWindows = 64;
 constexpr std::size_t kQuarters = 4;
-constexpr double kSamplesPerSecond = 20;
 // In standard errors. It is high because every rank is tested again in every window.
 constexpr double kSignificance = 6;
 constexpr double kUnevennessWeight = 4;
@@ -143,9 +144,10 @@ bool SlowRanks::is_steady(std::size_t rank, std::size_t typical, std::size_t win
     quarters[i * kQuarters / windows] += excess * kQuarters / count;
     mean += excess / count;
     squares += excess * excess;
+    const double samples = to_seconds(window.length) / to_seconds(kSampleInterval);
     for (const std::size_t one : {rank, typical}) {
       const double busy = std::clamp<double>(window.ranks[one].busy, 0, 1);
-      sampling += busy * (1 - busy) / (kSamplesPerSecond * to_seconds(window.length)) / count;
+      sampling += busy * (1 - busy) / samples / count;
     }
   }
   // The sampling's spread is known. That of uneven steps is only estimated, and a few windows can

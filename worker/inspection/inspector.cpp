@@ -14,9 +14,7 @@ namespace {
 
 using Inspection = to_master::Inspection;
 
-// No round number, so that it does not keep time with the steps.
-constexpr Duration kSampleInterval = std::chrono::milliseconds(47);
-constexpr std::uint64_t kSamplesPerLookForGroups = 32;
+constexpr std::uint64_t kSamplesPerLookForGroups = 16;
 constexpr std::size_t kMostFrames = 64;
 constexpr std::size_t kMostOtherThreads = 8;
 constexpr std::size_t kMostFramesOfOthers = 4;
@@ -102,7 +100,7 @@ struct Inspector::Shared {
   std::atomic<Duration> watched{};
 
   // The inspecting thread's own.
-  std::optional<TrainingThread> thread{};
+  std::shared_ptr<TrainingThread> thread{};
   std::optional<FlightRecorder> gloo{};
   std::optional<FlightRecorder> nccl{};
   bool has_mpi = false;
@@ -188,7 +186,8 @@ Inspector::Inspector(Env env, Revocable<ToMaster> send)
 
 void Inspector::follow_this_thread() {
   if (std::exchange(followed_, pthread_self()) == pthread_self()) return;
-  thread_.post([shared = shared_, thread = TrainingThread()] { shared->thread = thread; });
+  thread_.post(
+      [shared = shared_, thread = std::make_shared<TrainingThread>()] { shared->thread = thread; });
 }
 
 void Inspector::inspect(const to_rank::Inspect& question) {

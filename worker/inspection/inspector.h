@@ -8,6 +8,10 @@
 
 namespace stepwell {
 
+// A sample finds the caches cold, so its cost hardly depends on what it does. This is no round
+// number, so that it does not keep time with the steps.
+inline constexpr Duration kSampleInterval = std::chrono::milliseconds(97);
+
 // Tells the master where this rank's training thread is, and how long it waits in the program's own
 // collectives. It has a thread of its own, since a library that it asks may hang too.
 class Inspector {

@@ -3,6 +3,7 @@
 #include <cxxabi.h>
 #include <dlfcn.h>
 #include <execinfo.h>
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <link.h>
 #include <semaphore.h>
@@ -15,10 +16,9 @@
 #include <atomic>
 #include <csignal>
 #include <filesystem>
-#include <fstream>
 #include <functional>
-#include <iterator>
 #include <mutex>
+#include <sstream>
 #include <thread>
 
 #include "base/env.h"
@@ -85,33 +85,42 @@ struct Posture {
   Address instruction = 0;
 };
 
-Posture posture_of(pid_t thread) {
-  std::ifstream in(fmt::format("/proc/self/task/{}/syscall", thread));
-  const std::vector<std::string> words{std::istream_iterator<std::string>(in), {}};
-  if (words.size() < 3) return {words.empty() ? Posture::Kind::kUnknown : Posture::Kind::kRunning};
-  return {words[0] == std::to_string(SYS_futex) ? Posture::Kind::kOnFutex : Posture::Kind::kAsleep,
-          std::stoull(words.end()[-2], nullptr, 16), std::stoull(words.back(), nullptr, 16)};
+using Line = std::array<char, 256>;
+
+// Empty if it cannot be read.
+Line read_line(const Descriptor& file) {
+  Line line{};
+  return pread(file.get(), line.data(), line.size() - 1, 0) > 0 ? line : Line{};
 }
 
-struct Turns {
-  std::int64_t run_ns = 0;
-  std::int64_t queued_ns = 0;
-  std::int64_t count = 0;
-};
-
-Turns turns_of(pid_t thread) {
-  Turns turns;
-  std::ifstream(fmt::format("/proc/self/task/{}/schedstat", thread)) >> turns.run_ns >>
-      turns.queued_ns >> turns.count;
-  return turns;
+// The file says "running", or has the call's number and arguments and then the two addresses.
+Posture posture_of(const Descriptor& syscall) {
+  const Line line = read_line(syscall);
+  const std::string_view text = line.data();
+  const std::size_t last = text.rfind(' ');
+  if (last == std::string_view::npos) {
+    return {text.empty() ? Posture::Kind::kUnknown : Posture::Kind::kRunning};
+  }
+  const bool on_futex = std::strtol(line.data(), nullptr, 10) == SYS_futex;
+  return {on_futex ? Posture::Kind::kOnFutex : Posture::Kind::kAsleep,
+          std::strtoull(&line[text.rfind(' ', last - 1) + 1], nullptr, 16),
+          std::strtoull(&line[last], nullptr, 16)};
 }
 
 // On a crowded host, a thread that yields is hardly ever on a processor for a timer to find it.
-bool has_yielded_since(pid_t thread, const Turns& before) {
+bool has_yielded_between(const Line& schedstat_before, const Line& schedstat_after) {
   constexpr std::int64_t kLongestTurnNs = 100'000;
-  const Turns now = turns_of(thread);
-  return now.run_ns - before.run_ns < kLongestTurnNs * (now.count - before.count) &&
-         posture_of(thread).kind == Posture::Kind::kRunning;
+  struct Turns {
+    explicit Turns(const Line& line) {
+      std::istringstream(line.data()) >> run_ns >> queued_ns >> count;
+    }
+    std::int64_t run_ns = 0;
+    std::int64_t queued_ns = 0;
+    std::int64_t count = 0;
+  };
+  const Turns before(schedstat_before);
+  const Turns after(schedstat_after);
+  return after.run_ns - before.run_ns < kLongestTurnNs * (after.count - before.count);
 }
 
 // One capture at a time, shared with the signal's handler.
@@ -245,7 +254,11 @@ std::vector<StackFrame> frames_of(const std::vector<Address>& addresses) {
 
 }  // namespace
 
-TrainingThread::TrainingThread() : id_(gettid()), handle_(pthread_self()) {
+TrainingThread::TrainingThread()
+    : id_(gettid()),
+      handle_(pthread_self()),
+      syscall_(open("/proc/thread-self/syscall", O_RDONLY | O_CLOEXEC)),
+      schedstat_(open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC)) {
   pthread_getcpuclockid(handle_, &cpu_clock_);
 }
 
@@ -256,7 +269,7 @@ std::vector<StackFrame> TrainingThread::native_stack() const {
       waiting_code(), [](const Code& code) { return is_one_of(code.library, kMpiLibraries); });
   for (int tries = 0; tries < (has_mpi ? 20 : 1) && frames.size() < 2; ++tries) {
     if (tries > 0) std::this_thread::sleep_for(2ms);
-    const Posture posture = posture_of(id_);
+    const Posture posture = posture_of(syscall_);
     if (posture.kind == Posture::Kind::kUnknown) break;
     const bool asleep = posture.kind == Posture::Kind::kAsleep;
     const std::vector<Address> addresses =
@@ -268,7 +281,7 @@ std::vector<StackFrame> TrainingThread::native_stack() const {
 }
 
 bool TrainingThread::blocked_in_collective() {
-  const Posture posture = posture_of(id_);
+  const Posture posture = posture_of(syscall_);
   if (posture.kind != Posture::Kind::kOnFutex) return false;
   // A loop waits in the same few places over and over, so each is unwound once.
   if (!waits_at_.contains(posture.stack_pointer) && waits_at_.size() < kMostWaitSites) {
@@ -281,10 +294,10 @@ bool TrainingThread::blocked_in_collective() {
 }
 
 bool TrainingThread::spins_in_mpi() const {
-  if (posture_of(id_).kind != Posture::Kind::kRunning) return false;
+  if (posture_of(syscall_).kind != Posture::Kind::kRunning) return false;
   // A timer on the thread's own processor time cannot catch it on its way into a sleep.
   std::optional<timer_t> timer;
-  const Turns before = turns_of(id_);
+  const Line before = read_line(schedstat_);
   const Captured captured = capture_thread(id_, {}, 30ms, [&](int signal) {
     sigevent event{.sigev_signo = signal, .sigev_notify = SIGEV_THREAD_ID};
     event._sigev_un._tid = id_;
@@ -295,7 +308,10 @@ bool TrainingThread::spins_in_mpi() const {
     }
   });
   if (timer) timer_delete(*timer);
-  if (captured.addresses.empty()) return has_yielded_since(id_, before);
+  if (captured.addresses.empty()) {
+    return has_yielded_between(before, read_line(schedstat_)) &&
+           posture_of(syscall_).kind == Posture::Kind::kRunning;
+  }
   const Address address = captured.addresses.front();
   for (const Code& code : waiting_code()) {
     if (!code.holds(address)) continue;

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "base/descriptor.h"
+
 namespace stepwell {
 
 struct StackFrame {
@@ -38,6 +40,9 @@ class TrainingThread {
   pid_t id_;
   pthread_t handle_;
   clockid_t cpu_clock_{};
+  // Kept open, since finding them in /proc costs more than reading them.
+  Descriptor syscall_;
+  Descriptor schedstat_;
   std::map<std::uintptr_t, bool> waits_at_;  // by the stack pointer of a blocked thread
 };
 
