@@ -1,6 +1,7 @@
 #include "launch/job.h"
 
 #include "base/env.h"
+#include "base/machine.h"
 
 namespace stepwell::launch {
 namespace {
@@ -23,6 +24,22 @@ Variables with_token(Variables variables, const std::string& token) {
   return variables;
 }
 
+// Ranks on a second host would report the loss of the first. A lone host's is left to the
+// keep-alives of mpirun's connection, which by default take eight minutes.
+Invocation watching_a_lone_host(Invocation job, const Placement& placement, Duration limit) {
+  if (placement.hosts.size() != 1) return job;
+  constexpr int kProbes = 4;
+  const auto gap = std::chrono::ceil<std::chrono::seconds>(limit / (kProbes + 1)).count();
+  for (const char* prefix : {"OMPI_MCA_oob_tcp_keepalive_", "PRTE_MCA_oob_tcp_keepalive_"}) {
+    for (const auto& [setting, value] :
+         std::map<std::string, std::int64_t>{{"time", gap}, {"intvl", gap}, {"probes", kProbes}}) {
+      const std::string name = prefix + setting;
+      if (!environment_variable(name.c_str())) job.environment[name] = std::to_string(value);
+    }
+  }
+  return job;
+}
+
 // How long `condition` has held without a break; zero if it does not.
 Duration held_for(bool condition, std::optional<SteadyClock::time_point>& since) {
   const SteadyClock::time_point now = SteadyClock::now();
@@ -38,7 +55,9 @@ Job::Job(const LaunchPlan& plan, const Placement& placement, Variables exported,
       stop_(stop),
       console_(console),
       token_(Env::system().random_hex(kTokenDigits)),
-      launcher_(plan.launcher.job(placement, with_token(std::move(exported), token_)),
+      launcher_(watching_a_lone_host(
+                    plan.launcher.job(placement, with_token(std::move(exported), token_)),
+                    placement, plan.host_timeout),
                 std::bind_front(&Job::relay, this),
                 // What is left of the job may hold the pipes open.
                 {.input = input, .drain = 0s, .wake = stop.descriptor()}),

@@ -91,6 +91,16 @@ def test_the_loss_of_the_masters_host(cluster, training, recovers):
     assert "cannot start a process on n1: connect to host n1: No route to host" in job.stderr
 
 
+def test_the_loss_of_the_only_host(cluster, config, stepwell, location, recovers):
+    options = ("-n", 2, "--hosts", "n1:2,n2:2", "--host-timeout", "5s")
+    train = (PROGRAM, "train", config, *ENDLESS, *TIMEOUTS)
+    job = cluster.start(PROGRAM, "launch", *options, "--", *train)
+    stepwell.wait_for_step(location, 100)
+    cluster.power_off("n1", job)
+    recovers(job, ranks=2)
+    assert "leaving out n1" in job.stderr
+
+
 def test_a_host_that_keeps_failing_is_left_out(training, recovers):
     job = training("--min-ranks", 2)
     os.kill(job.rank_pid(1), signal.SIGKILL)
