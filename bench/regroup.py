@@ -1,6 +1,6 @@
 """Measures training through failures beside torchft, in a network namespace of its own.
 
-Usage: regroup.py BUILD_FOLDER [SECONDS [HEARTBEAT_TIMEOUT_MS]]
+Usage: regroup.py BUILD_FOLDER [demo|wide|overhead...]
 """
 
 import contextlib
@@ -8,13 +8,14 @@ import dataclasses
 import itertools
 import json
 import os
+import random
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ from comparison import HEADER, Comparison
 JOBS = Path(__file__).with_name("jobs")
 KILL_EVERY = 10
 PORT = 29510
+RANKS, ROUNDS = 3, 3
+TURNS, TURN_SECONDS = 60, 0.15
 
 
 class Step(NamedTuple):
@@ -49,46 +52,98 @@ def steps_in(log: Path) -> list[Step]:
 class Bench:
     build: Path
     scratch: Path
-    seconds: int
-    heartbeat_timeout_ms: int
     numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     def rank(self, *arguments: object) -> list[object]:
         return [sys.executable, "-S", JOBS / "preloaded.py", self.scratch / "socket", *arguments]
 
-    def trial(self, kind: str, ranks: int, kills: bool, seconds: int) -> Trial:
+    @contextlib.contextmanager
+    def job(self, kind: str, model: str, ranks: int) -> Iterator[tuple[Path, Callable[[], None]]]:
+        """Gives its log once it trains, and what must be done to replace a rank."""
         name = self.scratch / str(next(self.numbers))
-        log = name.with_suffix(".log")
+        log, errors = name.with_suffix(".log"), name.with_suffix(".errors")
         with contextlib.ExitStack() as stack:
 
             def start(*words: object) -> None:
-                errors = stack.enter_context(name.with_suffix(".errors").open("a"))
-                process = subprocess.Popen(list(map(str, words)), stdout=errors, stderr=errors)
+                output = stack.enter_context(errors.open("a"))
+                process = subprocess.Popen(list(map(str, words)), stdout=output, stderr=output)
                 stack.callback(process.wait)
                 stack.callback(process.kill)
 
-            if kind != "torchft":
+            def replace() -> None:
+                if kind == "torchft":
+                    start(*self.rank(kind, model, log, f"http://127.0.0.1:{PORT}"))
+
+            if kind == "torchft":
+                start(*self.rank("lighthouse", model, log, f"127.0.0.1:{PORT}"))
+                for _ in range(ranks):
+                    replace()
+            else:
                 options = ["-n", ranks, *["--elastic"] * (kind == "elastic")]
-                start(
-                    self.build / "stepwell", "launch", *options, "--", *self.rank(kind, log, name)
-                )
-                return watch(log, ranks, seconds, kills, lambda: None)
-            lighthouse = (
-                f"import time, torchft._torchft as t; s = t.LighthouseServer('127.0.0.1:{PORT}', "
-                f"{ranks - 1}, 1000, 5, {self.heartbeat_timeout_ms}); time.sleep(1e6)"
-            )
-            start(sys.executable, "-c", lighthouse)
-            replica = self.rank(kind, log, f"http://127.0.0.1:{PORT}")
-            for _ in range(ranks):
-                start(*replica)
-            return watch(log, ranks, seconds, kills, lambda: start(*replica))
+                rank = self.rank(kind, model, log, name)
+                start(self.build / "stepwell", "launch", *options, "--", *rank)
+            deadline = time.monotonic() + 120
+            while sum(step.ranks == ranks for step in steps_in(log)) < 8 * ranks:
+                if time.monotonic() > deadline:
+                    sys.exit(f"the job does not train:\n{errors.read_text()[-4000:]}")
+                time.sleep(0.2)
+            yield log, replace
+
+    def trial(self, kind: str, model: str, seconds: float, kills: Sequence[float]) -> Trial:
+        with self.job(kind, model, RANKS) as (log, replace):
+            began, killed = time.monotonic(), []
+            for moment in kills:
+                time.sleep(max(0, began + moment - 0.2 - time.monotonic()))
+                pids = sorted({step.pid for step in steps_in(log)[-3 * RANKS :]})
+                time.sleep(0.2 * random.random())
+                killed.append(time.monotonic())
+                os.kill(random.choice(pids), signal.SIGKILL)
+                replace()
+            time.sleep(began + seconds - time.monotonic())
+        everyones = steps_in(log)
+        firsts = {step.number: step for step in reversed(everyones)}
+        steps = sorted(step for step in firsts.values() if began <= step.time < began + seconds)
+        # A step that ends just after the kill may have had its sum before.
+        before = [max(step.number for step in everyones if step.time < at) for at in killed]
+        recoveries = [
+            next(s.time - at for s in steps if s.number > last + (s.ranks == RANKS))
+            for at, last in zip(killed, before, strict=True)
+        ]
+        return Trial(
+            sum(step.samples for step in steps) / seconds,
+            recoveries,
+            statistics.median(b.time - a.time for a, b in itertools.pairwise(steps)),
+        )
+
+    def in_turns(self) -> tuple[list[float], list[float]]:
+        """The rates of an elastic and a plain job, each suspended during the other's short turns,
+        since the machine's speed drifts by more than they differ."""
+        with self.job("elastic", "demo", 2) as (one, _), self.job("plain", "demo", 2) as (two, _):
+            pids = {log: {step.pid for step in steps_in(log)} for log in (one, two)}
+            turns: dict[Path, list[float]] = {one: [], two: []}
+            for running, resting in [(one, two), (two, one)] * TURNS:
+                for log, number in ((resting, signal.SIGSTOP), (running, signal.SIGCONT)):
+                    for pid in pids[log]:
+                        os.kill(pid, number)
+                turns[running].append(time.monotonic())
+                time.sleep(TURN_SECONDS)
+            for pid in pids[one]:
+                os.kill(pid, signal.SIGCONT)
+
+        def rates(log: Path) -> list[float]:
+            steps = [step for step in steps_in(log) if step.pid == min(pids[log])]
+            by_turn = ([s for s in steps if 0 < s.time - at < TURN_SECONDS] for at in turns[log])
+            # The first step of a turn began in the one before.
+            return [sum(s.samples for s in t[2:]) / (t[-1].time - t[1].time) for t in by_turn]
+
+        return rates(one), rates(two)
 
     def built_in(self, elastic: bool) -> float:
         """It clips, so that neither side has a sliced update."""
         program, run = self.build / "stepwell", self.scratch / str(next(self.numbers))
         recipe = (
             f"run={run}",
-            "train.epochs=5",
+            "train.epochs=2",
             "optimizer.clip_norm=10",
             f"train.elastic={elastic}",
         )
@@ -97,53 +152,35 @@ class Bench:
         return float(row["samples_per_second"])
 
 
-def watch(log: Path, ranks: int, seconds: int, kills: bool, replace: Callable[[], None]) -> Trial:
-    deadline = time.monotonic() + 120
-    while sum(step.ranks == ranks for step in steps_in(log)) < 8 * ranks:
-        if time.monotonic() > deadline:
-            sys.exit(f"the job does not train:\n{log.with_suffix('.errors').read_text()[-4000:]}")
-        time.sleep(0.2)
-    began, killed = time.monotonic(), []
-    for moment in range(KILL_EVERY // 2, seconds, KILL_EVERY) if kills else ():
-        time.sleep(began + moment - time.monotonic())
-        pids = sorted({step.pid for step in steps_in(log)[-3 * ranks :]})
-        killed.append(time.monotonic())
-        os.kill(pids[len(killed) % len(pids)], signal.SIGKILL)
-        replace()
-    time.sleep(began + seconds - time.monotonic())
-    firsts = {step.number: step for step in reversed(steps_in(log))}
-    steps = sorted(step for step in firsts.values() if began <= step.time < began + seconds)
-    return Trial(
-        sum(step.samples for step in steps) / seconds,
-        [next(s.time - at for s in steps if s.time > at and s.ranks < ranks) for at in killed],
-        statistics.median(b.time - a.time for a, b in itertools.pairwise(steps)),
-    )
-
-
-def compare(bench: Bench) -> Iterator[Comparison]:
+def failures(bench: Bench, model: str) -> Iterator[Comparison]:
     def speeds(trials: list[Trial]) -> list[float]:
         return [trial.samples_per_second for trial in trials]
 
-    kinds = list(itertools.product(("elastic", "torchft"), (False, True)))
-    rounds = [[bench.trial(kind, 3, kills, bench.seconds) for kind, kills in kinds] for _ in "1234"]
+    kinds = list(itertools.product(("elastic", "torchft"), ((), (KILL_EVERY / 4,))))
+    rounds = [
+        [bench.trial(kind, model, KILL_EVERY if kills else 3, kills) for kind, kills in kinds]
+        for _ in range(ROUNDS)
+    ]
     calm, ours, their_calm, theirs = map(list, zip(*rounds, strict=True))
-    recoveries = [time for trial in ours for time in trial.recoveries]
-    their_recoveries = [time for trial in theirs for time in trial.recoveries]
+    recoveries, their_recoveries = (
+        bench.trial(kind, model, 18, range(1, 17, 2)).recoveries for kind in ("elastic", "torchft")
+    )
     allowed = [0.25 + trial.step_seconds for trial in calm]
-    work = "Killed rank to the next step"
+    work = f"Killed rank to the next step, {model}"
     yield Comparison(work, "s", recoveries, "0.25 s and a step", allowed, 1)
     yield Comparison(work, "s", recoveries, "torchft", their_recoveries, 5)
-    work = f"A kill every {KILL_EVERY} s"
+    work = f"A kill every {KILL_EVERY} s, {model}"
     yield Comparison(work, "samples/s", speeds(ours), "no kill", speeds(calm), 0.9)
     yield Comparison(work, "samples/s", speeds(ours), "torchft", speeds(theirs), 1)
-    yield Comparison("No kill", "samples/s", speeds(calm), "torchft", speeds(their_calm))
+    yield Comparison(f"No kill, {model}", "samples/s", speeds(calm), "torchft", speeds(their_calm))
 
-    pairs = [[bench.trial(kind, 2, False, 5) for kind in ("elastic", "plain")] for _ in "12345"]
-    elastic, plain = map(list, zip(*pairs, strict=True))
-    yield Comparison("Elastic, PyTorch", "samples/s", speeds(elastic), "plain", speeds(plain), 0.97)
-    rates = [[bench.built_in(elastic) for elastic in (True, False)] for _ in "1234567"]
-    ours_built_in, plain_built_in = map(list, zip(*rates, strict=True))
-    yield Comparison("Elastic, the demo", "samples/s", ours_built_in, "plain", plain_built_in, 0.97)
+
+def overhead(bench: Bench) -> Iterator[Comparison]:
+    elastic, plain = bench.in_turns()
+    yield Comparison("Elastic, PyTorch", "samples/s", elastic, "plain", plain, 0.97)
+    rates = [[bench.built_in(elastic) for elastic in (True, False)] for _ in range(11)]
+    elastic, plain = map(list, zip(*rates, strict=True))
+    yield Comparison("Elastic, the built-in model", "samples/s", elastic, "plain", plain, 0.97)
 
 
 def main() -> None:
@@ -154,7 +191,6 @@ def main() -> None:
             "unshare", ["unshare", *apart, "sh", "-c", inside, "sh", sys.executable, *sys.argv]
         )
     build = Path(sys.argv[1]).resolve()
-    seconds, heartbeat_timeout_ms = [*map(int, sys.argv[2:]), *(10, 50)[len(sys.argv) - 2 :]]
     os.environ.update(ONE_HOST, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     os.environ["PYTHONPATH"] = f"{build}/python:{os.environ.get('PYTHONPATH', '')}"
     with tempfile.TemporaryDirectory(dir=build) as scratch:
@@ -163,8 +199,10 @@ def main() -> None:
         if not ready or not ready.readline():
             sys.exit("the ranks' server did not start")
         print(HEADER)
-        for row in compare(Bench(build, Path(scratch), seconds, heartbeat_timeout_ms)):
-            print(row.markdown(), flush=True)
+        bench = Bench(build, Path(scratch))
+        for name in sys.argv[2:] or ("demo", "wide", "overhead"):
+            for row in overhead(bench) if name == "overhead" else failures(bench, name):
+                print(row.markdown(), flush=True)
 
 
 if __name__ == "__main__":

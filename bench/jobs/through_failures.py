@@ -1,7 +1,8 @@
-"""Forks ranks that train an MLP of 1.9M parameters, each adding a line to LOG for every step.
+"""Forks ranks that train an MLP, each adding a line to LOG for every step.
 
 Usage: through_failures.py SOCKET
-Requests come from preloaded.py, as `elastic|plain LOG RUN` or `torchft LOG LIGHTHOUSE`.
+Requests come from preloaded.py, as `elastic|plain MODEL LOG RUN` or
+`torchft|lighthouse MODEL LOG ADDRESS`.
 """
 
 import json
@@ -13,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import stepwell
 import stepwell.torch
@@ -22,14 +23,26 @@ import torch._dynamo  # an optimizer's first step imports it
 import torchft
 from torch import nn
 
-BATCH, RANKS, LANES, SAMPLES = 768, 3, 6, 7680
+RANKS, LANES, SAMPLES = 3, 6, 7680
+SILENCE_MS = 50  # after which torchft takes a replica for dead
 Note = Callable[[int, int, int], None]  # step, ranks, samples
 
 
-def make() -> tuple[nn.Module, torch.optim.Optimizer]:
+class Recipe(NamedTuple):
+    widths: tuple[int, int]
+    batch: int
+    # The least that torchft's sum and its new process group reliably need, in seconds.
+    patience: float
+
+
+RECIPES = {"demo": Recipe((256, 128), 240, 0.1), "wide": Recipe((1024, 1024), 768, 0.4)}
+
+
+def make(recipe: Recipe) -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.manual_seed(1)
+    first, second = recipe.widths
     model = nn.Sequential(
-        nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10)
+        nn.Linear(784, first), nn.ReLU(), nn.Linear(first, second), nn.ReLU(), nn.Linear(second, 10)
     )
     return model, torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
@@ -38,9 +51,9 @@ def loss_of(model: nn.Module, samples: Any) -> torch.Tensor:
     return nn.functional.cross_entropy(model(INPUTS[samples]), LABELS[samples])
 
 
-def by_lanes(location: str, elastic: bool, note: Note) -> None:
-    model, optimizer = make()
-    batches = stepwell.Batches(SAMPLES, BATCH, seed=1)
+def by_lanes(recipe: Recipe, location: str, elastic: bool, note: Note) -> None:
+    model, optimizer = make(recipe)
+    batches = stepwell.Batches(SAMPLES, recipe.batch, seed=1)
     with stepwell.Run(location, elastic=elastic) as run:
         lanes = stepwell.torch.Lanes(run, model, batches, LANES)
         run.track(model=model, optimizer=optimizer, data=batches)
@@ -48,11 +61,11 @@ def by_lanes(location: str, elastic: bool, note: Note) -> None:
             for lane in lanes:
                 lane.backward(loss_of(model, lane.indices))
             optimizer.step()
-            note(step, run.ranks, BATCH)
+            note(step, run.ranks, recipe.batch)
 
 
-def by_torchft(lighthouse: str, note: Note) -> None:
-    model, optimizer = make()
+def by_torchft(recipe: Recipe, lighthouse: str, note: Note) -> None:
+    model, optimizer = make(recipe)
 
     def load(state: dict[str, Any]) -> None:
         model.load_state_dict(state["model"])
@@ -60,7 +73,7 @@ def by_torchft(lighthouse: str, note: Note) -> None:
 
     stores: Any = torch.distributed
     store = stores.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
-    patience = timedelta(seconds=1)
+    patience = timedelta(seconds=recipe.patience)
     manager = torchft.Manager(
         pg=torchft.ProcessGroupGloo(timeout=patience),
         load_state_dict=load,
@@ -81,7 +94,7 @@ def by_torchft(lighthouse: str, note: Note) -> None:
     for parameter, part in zip(model.parameters(), torch.split(gradients, sizes), strict=True):
         parameter.grad = part.view_as(parameter)
     stepper = torchft.Optimizer(manager, optimizer)
-    share = BATCH // RANKS
+    share = recipe.batch // RANKS
     while True:
         step = manager.current_step()
         stepper.zero_grad(set_to_none=False)
@@ -94,7 +107,7 @@ def by_torchft(lighthouse: str, note: Note) -> None:
 
 def serve(client: socket.socket) -> None:
     request, streams, *_ = socket.recv_fds(client, 1 << 20, 2)
-    (kind, log, where), environment = json.loads(request)
+    (kind, model, log, where), environment = json.loads(request)
     os.environ.update(environment)
     for number, stream in enumerate(streams, 1):
         os.dup2(stream, number)
@@ -104,10 +117,14 @@ def serve(client: socket.socket) -> None:
     def note(*numbers: int) -> None:
         os.write(lines, (json.dumps([time.monotonic(), os.getpid(), *numbers]) + "\n").encode())
 
-    if kind == "torchft":
-        by_torchft(where, note)
+    if kind == "lighthouse":
+        lighthouse = torchft._torchft.LighthouseServer(where, RANKS - 1, 1000, 5, SILENCE_MS)
+        while lighthouse:
+            signal.pause()
+    elif kind == "torchft":
+        by_torchft(RECIPES[model], where, note)
     else:
-        by_lanes(where, kind == "elastic", note)
+        by_lanes(RECIPES[model], where, kind == "elastic", note)
 
 
 torch.set_num_threads(1)
