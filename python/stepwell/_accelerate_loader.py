@@ -31,7 +31,7 @@ from ._errors import InvalidError, UnsupportedError
 from ._objects import RESIZE_RULES, Context, Tracked
 from ._stored import Plan
 
-_PRIVATE = ("base_dataloader", "iteration", "_get_iterator", "_update_state_dict")
+_PRIVATE = ("base_dataloader", "iteration", "skip_batches", "_get_iterator", "_update_state_dict")
 _END = object()
 _EPOCHS = "write the loop as `for epoch in range(loader.iteration, epochs)`"
 
@@ -57,6 +57,8 @@ class Loader(Tracked):
         self._resumes = self._resized = self._knows_epoch = self._fetching = False
         self._saved_epoch: int | None = None
         self._ended = self._warned = self._peeked = False
+        self._early: Iterator[int] | None = None  # see _early_pass
+        self._asked: dict[str, Any] | None = None  # the generators when that was last asked
         self._stock = getattr(type(value), "_stepwell_stock", type(value))
         self._watched = _watched_class(self, self._stock)
         _set_class(value, self._watched)
@@ -155,12 +157,50 @@ class Loader(Tracked):
             )
         self._knows_epoch = True
 
+    def pass_begins(self) -> None:
+        self._early = None if self._fetching else self._early_pass()
+        self.batches_to_skip()
+
     def batch_is_fetched(self) -> None:
-        if not self._fetching:
+        if self._fetching:
+            return
+        if self._early is None or self._resumes:
             raise InvalidError(
-                f"this iterator was made before '{self.name}' was tracked, so its place would not "
-                "be saved; call iter() after run.track"
+                f"this iterator of '{self.name}' gave a batch before the restore, so it cannot go "
+                "on from the saved place; call iter() again after the restore"
             )
+        self._asked = self._asked or random_state(self.value)
+
+    def batches_to_skip(self) -> int:
+        return next(self._early) if self._early else 0
+
+    def pass_ends(self) -> None:
+        self._batches, self._ended, self._drawn, self._order = 0, False, {}, {}
+        self._early = None
+
+    def _early_pass(self) -> Iterator[int]:
+        """An iterator that was made before `track` runs Accelerate's own code, and not `one_pass`.
+        That asks how many batches to skip before it hands out each, and so moves this on."""
+        loader, now = self.value, random_state(self.value)
+        resumes, self._resumes = self._resumes, False
+        is_in_epoch = self._knows_epoch and vars(loader)["iteration"] == self._saved_epoch
+        # A pass that is to be empty skips all of its batches.
+        if not (resumes and (self._ended and is_in_epoch or self._resumed(lambda: iter(())))):
+            self._begin_epoch()
+        done = self._batches
+        set_random_state(loader, self._drawn.setdefault("first", now))
+        with self._skipping(0):
+            yield done
+        for number in itertools.count(1):
+            if number > done:
+                self._batches, self._ended = number, loader.end_of_dataloader
+                self._drawn["last"], self._peeked = self._asked or now, False
+            elif number == done:
+                set_random_state(loader, {"global": now["global"]} if self._resized else now)
+            elif number == done - 1 and "last" in self._drawn:
+                set_random_state(loader, self._drawn["last"])
+            self._asked = None
+            yield done
 
     def one_pass(self) -> Iterator[Any]:
         batches = self._begin()
@@ -174,7 +214,7 @@ class Loader(Tracked):
             self._batches, self._ended = self._batches + 1, self.value.end_of_dataloader
             yield batch
             self._peeked = False
-        self._batches, self._ended, self._drawn, self._order = 0, False, {}, {}
+        self.pass_ends()
 
     def _fetch(self, batches: Iterator[Any]) -> Any:
         self._fetching = True
@@ -191,13 +231,16 @@ class Loader(Tracked):
                 "batch, so the epoch starts anew; look at a batch before the restore"
             )
         self._peeked = False
-        if resumes and (batches := self._resumed()) is not None:
+        if resumes and (batches := self._resumed(self._caught_up)) is not None:
             return batches
-        self._batches, self._ended, self._order = 0, False, {}
-        self._drawn = {"first": random_state(self.value)}
+        self._begin_epoch()
         return self._stock_pass(0)
 
-    def _resumed(self) -> Iterator[Any] | None:
+    def _begin_epoch(self) -> None:
+        self._batches, self._ended, self._order = 0, False, {}
+        self._drawn = {"first": random_state(self.value)}
+
+    def _resumed(self, catch_up: Callable[[], Iterator[Any]]) -> Iterator[Any] | None:
         """None if a new epoch begins."""
         loader, saved = self.value, self._saved_epoch
         epoch = vars(loader)["iteration"]
@@ -211,7 +254,7 @@ class Loader(Tracked):
             )
         if not self._ended:
             self._peeked = True
-            return self._caught_up()
+            return catch_up()
         vars(loader)["iteration"] += 1
         # The checkpoint is from before what the script does at the end of this epoch.
         if self._knows_epoch:
@@ -252,7 +295,15 @@ class Loader(Tracked):
         set_random_state(self.value, now)
 
     def _stock_pass(self, skip: int) -> Iterator[Any]:
-        """With a sampler that leaves out `skip` batches."""
+        batches = self._stock.__iter__(self.value)
+        with self._skipping(skip):
+            first = list(itertools.islice(batches, 1))
+        yield from first
+        yield from batches
+
+    @contextlib.contextmanager
+    def _skipping(self, skip: int) -> Iterator[None]:
+        """Around a pass's first batch: gives it a sampler that leaves out `skip` batches."""
         base = self.value.base_dataloader
         indices = _Indices(base._index_sampler, functools.partial(self._indices, skip))
         key = "sampler" if base.batch_sampler is None else "batch_sampler"
@@ -268,14 +319,11 @@ class Loader(Tracked):
             vars(base)["_get_iterator"] = new_iterator
             if base._iterator is not None:  # that of persistent workers
                 base._iterator._index_sampler = indices
-        batches = self._stock.__iter__(self.value)
         try:
-            first = list(itertools.islice(batches, 1))
+            yield
         finally:
             vars(base).pop("_get_iterator", None)
             indices.begin = iter
-        yield from first
-        yield from batches
 
     def _indices(self, skip: int, sampler: Any) -> Iterator[Any]:
         with self._recorded_order():
@@ -358,6 +406,23 @@ def _watched_class(tracked: Loader, stock: Any) -> type:
 
         def __iter__(self) -> Iterator[Any]:
             return tracked.one_pass()
+
+        def begin(self) -> None:
+            tracked.pass_begins()
+            super().begin()
+
+        def end(self) -> None:
+            super().end()
+            if tracked._early:
+                tracked.pass_ends()
+
+        @property
+        def skip_batches(self) -> Any:
+            return vars(self)["skip_batches"] + tracked.batches_to_skip()
+
+        @skip_batches.setter
+        def skip_batches(self, count: int) -> None:
+            self.__dict__["skip_batches"] = count
 
         def _update_state_dict(self) -> None:
             tracked.batch_is_fetched()

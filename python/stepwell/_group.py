@@ -72,7 +72,7 @@ def _among_unlaunched_jax() -> bool:
 
 
 def is_undecided() -> bool:
-    """Whether `world` gives this process alone only until it makes a run."""
+    """Whether `world` gives this process alone only until it uses a run."""
     return _among_unlaunched_jax() and not _jax_group.is_alone()
 
 
@@ -83,14 +83,16 @@ def check_late_jax(group: _core.Group, location: bytes) -> None:
     _jax_group.check_order(group)
 
 
-def world(location: bytes | None = None) -> _core.Group:
+def world(location: bytes | None = None, needs_all: bool = False) -> _core.Group:
     """All ranks make their first call together. `location` is that of the run that asks."""
     global _world
     stand_by()
     _tell_launch_of_a_hanging_exit()
     if _world is not None:
         return _world
-    if _among_unlaunched_jax() and (not location or _jax_group.goes_alone(location, START_TIMEOUT)):
+    if _among_unlaunched_jax() and (
+        not location or _jax_group.goes_alone(location, START_TIMEOUT, needs_all)
+    ):
         group = _core.Group.alone()
     elif _torch_ranks() <= 1 and _jax_group.processes() > _mpirun_ranks():
         group = _jax_group.open_group(START_TIMEOUT)

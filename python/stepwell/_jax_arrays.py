@@ -105,10 +105,15 @@ def _holds_all(sharding: Any, shape: Shape) -> bool:
     return bool(held >= math.prod(shape))
 
 
+def is_whole(array: Any) -> bool:
+    """Whether this process can read all of it."""
+    sharding = sharding_of(array) if owns(type(array)) else None
+    return sharding is None or sharding.is_fully_addressable or _holds_all(sharding, array.shape)
+
+
 def require_whole(name: str, array: Any) -> None:
     """In a process that has a run to itself."""
-    sharding = sharding_of(array)
-    if sharding is None or sharding.is_fully_addressable or _holds_all(sharding, array.shape):
+    if is_whole(array):
         return
     raise InvalidError(
         f"'{name}' lies partly on the devices of JAX's other processes, and this one has the run "

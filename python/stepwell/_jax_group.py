@@ -44,15 +44,21 @@ def is_alone() -> bool:
     return _alone
 
 
-def goes_alone(location: bytes, timeout: timedelta) -> bool:
-    """The first run of a process decides that."""
+def announce(location: bytes) -> None:
+    with _connection(own := int(_state().process_id)):
+        _jax_roll_call.announce(_state().client, own, location)
+
+
+def goes_alone(location: bytes, timeout: timedelta, needs_all: bool = False) -> bool:
+    """The first run that a process uses decides that."""
     global _alone
     store, own = _state().client, int(_state().process_id)
     with _connection(own):
         if _alone:
             _jax_roll_call.keep_alone(store, own, location)
         else:
-            _alone = not _jax_roll_call.joins_all(store, own, processes(), location, timeout)
+            count = processes()
+            _alone = not _jax_roll_call.joins_all(store, own, count, location, timeout, needs_all)
     return _alone
 
 

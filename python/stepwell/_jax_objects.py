@@ -65,6 +65,9 @@ class Tree(Container):
         if self._started and context.rank == 0:
             self._warn_of_nodes()
 
+    def needs_other_processes(self) -> bool:
+        return not all(map(_jax_arrays.is_whole, self._flatten().arrays.values()))
+
     def check(self, rows: Rows, context: Context) -> None:
         self._started = True
         plain = self._flatten()
@@ -77,8 +80,7 @@ class Tree(Container):
             )
         _check_graphs(self.value, self.name)
         for name, array in plain.arrays.items() if _jax_group.is_alone() else ():
-            if _jax_arrays.owns(type(array)):
-                _jax_arrays.require_whole(name, array)
+            _jax_arrays.require_whole(name, array)
         if not self.how.subset and self.how.on_resize is None:  # a pod needs no jax.distributed
             _jax_group.check_has_all(context.ranks, jax.process_count())
 

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Se
 from . import _core
 from ._boxes import How
 from ._lightning_hooks import Hooks, require
+from ._lightning_streams import StreamsLoader
 from ._objects import Context, Generator, GlobalGenerators
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -39,21 +40,25 @@ class DataPlace:
 
     def _set_up(self, set_up: Callable[[], None]) -> None:
         loop, saved, earlier = self._loop, self.saved, self._loaders
-        if saved and not earlier:
-            GlobalGenerators().set_state(saved["made"])
-        generators = GlobalGenerators().get_state()
-        with self._standing_in:
+        with self._standing_in, Hooks() as then:
+            if saved and not earlier:  # as in the epoch in which the unbroken job made its loader
+                GlobalGenerators().set_state(saved["made"])
+                then.replace(loop.epoch_progress.current, "completed", saved["made_in"])
+            generators = GlobalGenerators().get_state()
             set_up()
         if self._loaders is not earlier:
             self._made = generators
-        if saved and not earlier:
-            loop._last_train_dl_reload_epoch = saved["made_in"]
 
     def _before_first_iter(self, load_states: Callable[[], None]) -> None:
         load_states()
         loaders = self._loop._combined_loader.flattened
         may_read_ahead = any(sized_len(loader) is None for loader in loaders)
-        self._loaders = [_Loader(one, may_read_ahead, self._end_batch) for one in loaders]
+        self._loaders = [
+            _Streamed(one, self._loop)
+            if isinstance(one, StreamsLoader)
+            else _Loader(one, may_read_ahead, self._end_batch)
+            for one in loaders
+        ]
         for loader in self._loaders:
             loader.is_idle = self.saved is not None
         self.standing_in()
@@ -70,8 +75,13 @@ class DataPlace:
         for loader, state in zip(self._loaders, states, strict=False):
             loader.set_generators(state)
 
+    def is_streamed(self) -> bool:
+        return isinstance(self._loaders[0], _Streamed)
+
     def _share(self) -> list[int]:
         """How many ranks read different data, and the size of their batches."""
+        if self.is_streamed():  # its place does not depend on them
+            return [1, 1]
         sampling = self._trainer.distributed_sampler_kwargs or {}
         loader = self._loaders[0].loader
         size = getattr(getattr(loader, "batch_sampler", loader), "batch_size", None)
@@ -114,7 +124,7 @@ class DataPlace:
             samples, batch = done * math.prod(saved["share"]), math.prod(self._share())
             done = int(min(samples // batch, self._loop.max_batches - 1))
             done = fetched = done - done % self._trainer.accumulate_grad_batches
-            if samples and self._trainer.is_global_zero:
+            if samples and self._trainer.is_global_zero and not self.is_streamed():
                 orders = [loader.keeps_order(its) for loader, its in pairs]
                 _warn_of_resize(samples - done * batch, orders)
         for loader, its in pairs:
@@ -329,6 +339,22 @@ class _Loader:
             multiprocessing_context=loader.multiprocessing_context,
         )
         return len(set(probe)) == 1
+
+
+class _Streamed(_Loader):
+    """A Streams has its own place, in which a batch that Lightning read ahead would count."""
+
+    def __init__(self, loader: StreamsLoader, loop: Any) -> None:
+        super().__init__(loader, False, lambda: None)
+        self._loop = loop
+
+    def __iter__(self) -> Iterator[Any]:
+        self._loop._data_fetcher.prefetch_batches = 0
+        return super().__iter__()
+
+    def _catch_up(self, saved: dict[str, Any]) -> Iterator[Any]:
+        self._epoch = dict(saved)
+        return self._begin()
 
 
 class _Sampler:

@@ -8,16 +8,17 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from . import _core, _tree
+from . import _core, _lightning_import, _tree
 from ._errors import Error, InvalidError, Stopped
 from ._lightning_hooks import Hooks, require
 from ._lightning_place import BATCH, EPOCH, VALIDATION, Place
 from ._lightning_run import NOT_RESUMED, PATHS, RESUME, LightningRun
 from ._lightning_signals import Signals
 from ._lightning_state import Loaded, Snapshot, TrainerState
+from ._lightning_streams import StreamsPlace
 from ._objects import GlobalGenerators
 from ._options import Keep, Location, dotted, plain_config
 from ._reading import Reader
@@ -36,6 +37,7 @@ class Fit:
         self._loaded: Loaded | None = None
         self._signals = Signals(trainer, hooks, self._open_run)
         self._place = Place(trainer, hooks, self._end_batch)
+        self._streams = StreamsPlace(trainer, hooks, bool(plugin.options.get("allow_change")))
         self._metrics = StepMetrics()
         self._asked: dict[str, dict[str, Any]] = {}  # paths, each with its scores
         self._last_path = "last.ckpt"
@@ -98,7 +100,7 @@ class Fit:
         }
         run = (Run if trainer.world_size > 1 else LoneRun)(plugin.location, every=None, **options)
         state = run._tracker.objects["model"] = TrainerState(
-            trainer, run._allow_nan, self._snapshot
+            trainer, run._allow_nan, self._snapshot, self._streams
         )
         self._run = run
         run.restore()
@@ -174,10 +176,17 @@ class Fit:
                 f"the run is at step {self._run.step}, but the Trainer at {trainer.global_step}; "
                 "a callback such as LearningRateFinder undoes a resume, so leave it out then"
             )
+        run, source = self._run, self._plugin.source
+        if run and source and run.published_step is None and not self._loaded:
+            _lightning_import.fill(trainer, source, run)
+            self._between_batches(None, save=True)
+            run.wait()
+        self._streams.before_training()
         self._place.before_training()
         reset()
 
     def _before_epoch(self, start: Callable[[], None]) -> None:
+        self._place.note_first_flags()
         self._epoch = self._trainer.current_epoch
         self._step_before_batch = self._trainer.global_step
         if self._place.is_in_mid_epoch():
@@ -222,7 +231,13 @@ class Fit:
     def _after_training(self, end: Callable[[], None]) -> None:
         if _saving_callbacks(self._trainer):
             self._between_batches(EPOCH, save=True)
+        versions = [(one, one._version) for one in self._trainer.lightning_module.parameters()]
         end()
+        if self._trainer.is_global_zero and any(one._version != was for one, was in versions):
+            _core.warn(
+                "on_train_end has changed the weights after the last checkpoint, as "
+                "StochasticWeightAveraging does; trainer.save_checkpoint after fit() keeps them"
+            )
         self._between_batches(EPOCH)
 
     def _validate(self, step: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -396,9 +411,14 @@ def _scores(trainer: Any, path: str) -> dict[str, Any]:
 
 
 def _check_callbacks(trainer: Any) -> None:
-    """For what the first save would fail on."""
+    """For what the first save would fail on, or a resume would lose."""
     if any(getattr(one, "save_last", None) == "link" for one in trainer.checkpoint_callbacks):
         raise InvalidError("save_last='link' needs a file to link to; io.resume() replaces it")
+    if trainer.is_global_zero and any(isinstance(one, ModelPruning) for one in trainer.callbacks):
+        _core.warn(
+            "Lightning cannot restore ModelPruning's masks, so a resumed job would train pruned "
+            "weights again, or fail to load; prune in configure_model, or after the training"
+        )
     # The user's code may yet take them out of the checkpoint.
     hooks = [one.on_save_checkpoint for one in (trainer.lightning_module, *trainer.callbacks)]
     hooks.append(trainer.strategy.checkpoint_io.save_checkpoint)

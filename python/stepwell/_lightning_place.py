@@ -18,6 +18,8 @@ from ._torch_arrays import is_sharded
 
 # What comes next.
 EPOCH, BATCH, VALIDATION = "epoch", "batch", "validation"
+# What freezing sets on parameters and modules, and no state_dict holds.
+_FLAGS = ("requires_grad", "training", "track_running_stats")
 
 
 class Place:
@@ -28,6 +30,7 @@ class Place:
         self._other_ranks = False
         self._own_generators: dict[str, Any] | None = None  # in place of the saved ones
         self._sums: dict[str, Any] = {}  # that were logged in this epoch before the resume
+        self._first_flags: dict[str, bool] = {}  # as this job's script has set them
         require(self._loop, "on_iteration_done")
         require(self._loop.epoch_loop, "_results")
 
@@ -45,7 +48,18 @@ class Place:
             "metrics": {name: _packed(one) for name, one in metrics.items() if _is_score(one)},
             "sums": {} if following == EPOCH else self._sums | self._logged(),
             "gradients": _gradients(trainer.lightning_module) if accumulating else {},
+            "flags": {
+                k: on for k, on in self._flags().items() if self._first_flags.get(k, on) != on
+            },
         }
+
+    def _flags(self) -> dict[str, bool]:
+        holders = _flag_holders(self._trainer.lightning_module)
+        return {key: bool(getattr(*holder)) for key, holder in holders.items()}
+
+    def note_first_flags(self) -> None:
+        """Before each epoch. A layer that training has unfrozen must not freeze at a resume."""
+        self._first_flags = self._first_flags or self._flags()
 
     def _summed_batches(self) -> int:
         done = self._loop.epoch_loop.batch_progress.current.completed
@@ -121,6 +135,11 @@ class Place:
         fetcher._stop_profiler = epochs._on_after_fetch
         if not resized:
             _set_gradients(trainer.lightning_module, saved["gradients"])
+        elif saved["summed"] and self._data.is_streamed() and trainer.is_global_zero:
+            _core.warn(
+                "the checkpoint is from the middle of a step, whose gradients do not fit this "
+                f"layout, so {saved['summed']} batches of each rank's Streams are left out"
+            )
         self._sums = saved["sums"]
         self._finish(saved)
         return bool(saved["following"] == VALIDATION)
@@ -132,6 +151,9 @@ class Place:
         device = self._trainer.strategy.root_device
         metrics = {name: _unpacked(one, device) for name, one in saved["metrics"].items()}
         self._trainer._logger_connector._callback_metrics.update(metrics)
+        holders = _flag_holders(self._trainer.lightning_module)
+        for key in holders.keys() & saved.get("flags", ()):
+            setattr(*holders[key], saved["flags"][key])
         self._data.set_generators(saved["loader_generators"])
         GlobalGenerators().set_state(self._own_generators or saved["generators"])
         self._saved = None
@@ -158,6 +180,16 @@ class Place:
     def is_in_mid_epoch(self) -> bool:
         """Whether that is where it has yet to resume."""
         return self._saved is not None and self._saved["following"] != EPOCH
+
+
+def _flag_holders(module: Any) -> dict[str, tuple[Any, str]]:
+    _parameters(module)
+    return {
+        f"{name}.{flag}": (one, flag)
+        for name, one in (*module.named_parameters(), *module.named_modules())
+        for flag in _FLAGS
+        if isinstance(getattr(one, flag, None), bool)
+    }
 
 
 def _is_score(value: object) -> bool:

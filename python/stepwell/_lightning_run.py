@@ -14,9 +14,10 @@ from . import _core
 from ._boxes import How
 from ._errors import InvalidError, NotFoundError
 from ._lightning_hooks import Hooks
+from ._lightning_import import is_lightnings_own
 from ._lightning_state import Loaded
 from ._memory import Rows
-from ._options import Location, encode_location
+from ._options import Import, Location, encode_location
 from ._process import canonical
 from ._reading import CheckpointInfo, Reader
 from ._torch_optimizers import _with_those_inside, _without_casts
@@ -34,6 +35,8 @@ _CHECKPOINT_PATH = re.compile(r"(.+)/steps/(\d+-\w+-\d+)/*")
 class LightningRun:
     def __init__(self, location: Location | None, options: dict[str, Any]) -> None:
         self.location, self.options = location, options
+        is_import = isinstance(options.get("start_from"), Import)
+        self.source: Import | None = options.pop("start_from") if is_import else None
         self.fit: Any = None  # the Fit that is under way
         self.step: int | None = None  # that the last fit has published
         self.steps: dict[str, int] = {}  # by the paths that Lightning knows them under
@@ -48,6 +51,8 @@ class LightningRun:
     def resume(self) -> str | None:
         if self.checkpoints():
             return RESUME
+        if self.source and is_lightnings_own(self.source):
+            return os.fsdecode(self.source.path)
         if self.options.get("start_from") is not None:
             raise InvalidError(
                 "with Lightning, start_from only rolls back, and the run has no checkpoint; to "
@@ -65,8 +70,10 @@ class LightningRun:
                 "checkpointing is off, so only trainer.save_checkpoint and a stop save to the run"
             )
         if not (checkpoints := self.checkpoints()):
-            self.resume()
-            return path
+            imported = self.resume()
+            if self.source and path not in (None, imported):
+                raise InvalidError("the run starts from its Import; pass checkpoint_io.resume()")
+            return path or imported
         if which in (checkpoints[-1].id, checkpoints[-1].step):
             return RESUME
         if not trainer.checkpoint_callbacks:

@@ -14,6 +14,7 @@ from . import _tree
 from ._boxes import Arrays, How, Row
 from ._errors import MismatchError
 from ._kinds import adopt
+from ._lightning_streams import StreamsPlace
 from ._memory import Rows
 from ._objects import RANKS_OWN, Context, Tracked
 from ._stored import SKELETON, Plan, Stored
@@ -36,10 +37,12 @@ class TrainerState(Tracked):
     """Tracked as `model`, and describes the other objects with it: Lightning makes its optimizers
     only after it has loaded the module and the callbacks."""
 
-    def __init__(self, trainer: Any, allow_nan: bool, take: Callable[[], Snapshot | None]) -> None:
+    def __init__(
+        self, trainer: Any, allow_nan: bool, take: Callable[[], Snapshot | None], data: StreamsPlace
+    ) -> None:
         super().__init__("model", trainer.lightning_module, How(allow_nan=allow_nan))
         self.restored: Loaded | None = None
-        self._trainer, self._take = trainer, take
+        self._trainer, self._take, self._data = trainer, take, data
         self._weights = _Weights("model", None, self.how)
         # A score may be NaN, and is no reason to refuse good weights.
         self._rest = _FirstRanks("trainer", None, How(allow_nan=True))
@@ -66,6 +69,8 @@ class TrainerState(Tracked):
         if snapshot and context.rank > 0:
             own |= self._differing(rest, weights)
         self._own.add(own, rows, context)
+        if snapshot:
+            self._data.describe(rows, context)
 
     def _differing(self, rest: dict[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
         """What may be otherwise here than on rank 0."""
@@ -86,6 +91,7 @@ class TrainerState(Tracked):
         plan.unwanted += (name for name, *_, in_model, _, _ in stored.tensors if not in_model)
         own = context.rank if stored.ranks == context.ranks else 0
         self.restored = Loaded(stored, self._trainer, plan.memory, self.how, own)
+        self._data.plan(plan, context)
         needed = {row[0] for row in plan.memory.rows}
         plan.unwanted[:] = (name for name in plan.unwanted if name not in needed)
 

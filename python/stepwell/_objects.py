@@ -112,6 +112,10 @@ class Tracked:
         """Whether, after a step, it has the kind of state that it will be saved with."""
         return True
 
+    def needs_other_processes(self) -> bool:
+        """Whether JAX's other processes hold parts of it, so that this one cannot save it alone."""
+        return False
+
     def is_frozen(self) -> bool:
         """Whether its weights are meant to stay as they are."""
         return False

@@ -144,7 +144,7 @@ class Timeouts:
 
 @dataclasses.dataclass(frozen=True)
 class Import:
-    """For `start_from`: a DCP folder or a Trainer's checkpoint-N, which a new run goes on from.
+    """For `start_from`: a checkpoint of DCP, a Trainer or Lightning, for a new run to go on from.
 
     `step` is how many steps it has done. Left out, it is what the folder says.
     """

@@ -53,7 +53,8 @@ class Recipe:
         if options.get("config") is not None:
             return run.restore(steps)
         # First without a claim, so that a refusal leaves the run and the model as they are.
-        self._compare(run._group.broadcast(_peek(run) if run.rank == 0 else ""), options)
+        peeked = _peek(run) if run.rank == 0 else ""
+        self._compare(run._group.broadcast(peeked), options)
         step = run.restore(steps)
         if step > 0 and (text := run.metadata(_KEY)):
             if (allowed := self._compare(text, options)) and run.rank == 0:

@@ -133,7 +133,10 @@ class Run:
         # From here on, a stop signal waits for the first step.
         self._signals = _core.StopSignals(signals)
         try:
-            self._group = self._find_ranks(self._location)
+            self._is_undecided = self._find_ranks is _group.world and _group.is_undecided()
+            if self._is_undecided:
+                _jax_group.announce(self._location)
+            self._group = self._find_ranks(None if self._is_undecided else self._location)
             _process.check_ranks_are_own(self._group)
         except BaseException:
             self._signals.close()  # a notebook keeps the traceback, and so this object
@@ -158,12 +161,21 @@ class Run:
         self._options |= {"identity": identity, "config": compared}
         return json.dumps(plain)
 
+    def _decide(self, needs_all: bool) -> None:
+        """JAX's processes that no launcher has started may all make a run that only one uses."""
+        if self._is_undecided and not self._finished:
+            self._group = self._tracker._group = _group.world(self._location, needs_all)
+            self._is_undecided = False
+            _process.check_ranks_are_own(self._group)
+
     @property
     def rank(self) -> int:
+        self._decide(needs_all=True)
         return self._group.rank
 
     @property
     def ranks(self) -> int:
+        self._decide(needs_all=True)
         return self._group.size
 
     @property
@@ -201,6 +213,8 @@ class Run:
         self._total = whole("steps", steps)
         _stacks.offer(os.getpid())
         with self._failing_the_job():
+            if self._is_undecided:
+                self._decide(any(one.needs_other_processes() for one in self._tracker.members()))
             if not self._jax_processes:
                 _group.check_late_jax(self._group, self._location)
             options = self._options | self._late_options()

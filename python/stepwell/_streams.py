@@ -20,18 +20,19 @@ _END = object()
 _SAMPLES = Batching(1, operator.itemgetter(0))
 
 # By package: what reads ahead of the training loop, or deals samples to ranks once more.
+_OWN_LOOP = "give it the dataset itself, or write the loop with stepwell.Run"
+_AS_ONLY_LOADER = "make streams.loader(...) the only training loader, with stepwell's CheckpointIO"
 _LOOPS = {
-    "transformers": "a Trainer",
-    "trl": "a Trainer",
-    "accelerate": "Accelerate's loader",
-    "datasets": "a Hugging Face dataset",
-    "lightning": "Lightning",
-    "pytorch_lightning": "Lightning",
-    "keras": "Keras",
+    "accelerate": ("Accelerate's loader", "loop over streams.loader(...) itself"),
+    "datasets": ("a Hugging Face dataset", _OWN_LOOP),
+    "lightning": ("Lightning by itself", _AS_ONLY_LOADER),
+    "pytorch_lightning": ("pytorch_lightning", _OWN_LOOP),
+    "keras": ("Keras", _OWN_LOOP),
 }
 _USE_LOADER = (
     "a DataLoader cannot tell Streams which samples have been trained on; use "
-    "streams.loader(batch_size=..., num_workers=..., collate_fn=...) in its place"
+    "streams.loader(batch_size=..., num_workers=..., collate_fn=...) in its place, or make it the "
+    "train_dataset of stepwell.transformers.Trainer"
 )
 
 
@@ -41,8 +42,8 @@ def _refuse_other_readers(caller: FrameType) -> None:
         raise InvalidError(_USE_LOADER)
     if reader := _LOOPS.get(module.partition(".")[0]):
         raise UnsupportedError(
-            f"{reader} cannot read stepwell.Streams, as it reads ahead and the saved place would "
-            "be wrong; give it the dataset itself, or write the loop with stepwell.Run"
+            f"{reader[0]} cannot read stepwell.Streams, as it reads ahead and the saved place "
+            f"would be wrong; {reader[1]}"
         )
 
 
@@ -85,6 +86,13 @@ class Reading:
         self.progress = Progress(places, self.start.turn)
         self.restores += 1
         self.has_moved = self.has_ended = False
+
+    def require_endless(self, reader: str) -> None:
+        if self.epochs is not None:
+            raise InvalidError(
+                f"{reader} cannot go on with a rank whose shards have run dry; give the Streams "
+                "epochs=None, and end the training with max_steps"
+            )
 
     def join_run(self, ranks: int) -> None:
         self._owner = os.getpid(), threading.get_ident()
@@ -204,12 +212,17 @@ class _Iterable:
         return next(self._iterator)
 
     def __len__(self) -> int:
-        """It has none, but this is the first that a DataLoader or a Trainer asks."""
+        """It has none, but this is the first that a DataLoader or Lightning asks."""
         _refuse_other_readers(sys._getframe(1))
         raise TypeError("a stepwell.Streams has no length")
 
     def __bool__(self) -> bool:
         return True
+
+
+def reading_of(data: object) -> Reading | None:
+    """Of a Streams, or of its batches or loader."""
+    return data._iterator.reading if isinstance(data, _Iterable) else None
 
 
 class Batched(_Iterable):

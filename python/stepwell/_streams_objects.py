@@ -27,27 +27,27 @@ _OF_A_SHARE = How(subset=True, may_differ=True, allow_nan=True)
 class ShardPlaces(Tracked):
     def __init__(self, name: str, value: Any, how: How) -> None:
         super().__init__(name, value, how)
-        self._reading: Reading = value._iterator.reading
+        self.reading: Reading = value._iterator.reading
         self._places = f"{self.prefix}places"
         self._has_joined = False
 
     def kind(self) -> str:
         return "Streams"
 
-    def _join(self, context: Context) -> None:
+    def join(self, context: Context) -> None:
         if self.how.on_resize is not None or self.how.subset:
             raise InvalidError(
                 f"'{self.name}' is a Streams, which deals its shards to the ranks itself; track "
                 "it without PerRank or Subset"
             )
         # What the script has looked at so far has not been trained on.
-        if not (context.has_trained and self._reading.has_moved):
-            self._reading.begin(context.rank, context.ranks)
-        self._reading.join_run(context.ranks)
+        if not (context.has_trained and self.reading.has_moved):
+            self.reading.begin(context.rank, context.ranks)
+        self.reading.join_run(context.ranks)
         self._has_joined = True
 
     def before_steps(self) -> None:
-        if self._reading.has_moved:
+        if self.reading.has_moved:
             raise InvalidError(
                 f"data was taken from '{self.name}' after the restore and before the first step, "
                 "and counts as trained on. Take each batch inside the loop over run.steps(), in "
@@ -56,21 +56,21 @@ class ShardPlaces(Tracked):
 
     def close(self) -> None:
         if self._has_joined:
-            self._reading.leave_run()
+            self.reading.leave_run()
 
     def state(self, context: Context) -> Any:
-        reading = self._reading
+        reading = self.reading
         table = np.array([place[:_COLUMNS] for place in reading.progress.places.values()], np.int64)
         settings = {"count": reading.count, "seed": reading.source.seed}
         return settings | {"shares": reading.share[1], "places": table}
 
     def describe_state(self, rows: Rows, context: Context) -> _tree.Split:
         if not self._has_joined:
-            self._join(context)
+            self.join(context)
         return super().describe_state(rows, context)
 
     def add_arrays(self, rows: Rows, arrays: dict[str, Any], context: Context) -> None:
-        reading = self._reading
+        reading = self.reading
         rows.add(arrays, self._box(reading.shards_of(*reading.share)))
         places = reading.progress.places.items()
         bookmarks = {shard: [*place.bookmark] for shard, place in places if place.bookmark}
@@ -80,13 +80,13 @@ class ShardPlaces(Tracked):
         rows.add(self._padded(suffix, json.dumps(text).encode()) | split.arrays, _OF_A_SHARE)
 
     def _box(self, shards: range) -> How:
-        return How(part=((self._reading.count, _COLUMNS), (shards.start, 0), True))
+        return How(part=((self.reading.count, _COLUMNS), (shards.start, 0), True))
 
     def notes(self, split: _tree.Split, rows: object) -> dict[str, Any]:
         return {}
 
     def plan(self, plan: Plan, saved: Any, rank: int | None, context: Context) -> None:
-        reading = self._reading
+        reading = self.reading
         reading.source.allow_change = plan.allow_change
         if not isinstance(saved, dict) or not {"count", "shares", "places"} <= saved.keys():
             plan.differences.append(f"'{self.name}' is a Streams here, but not in the checkpoint")

@@ -12,6 +12,7 @@ from . import _core
 from ._errors import InvalidError, MismatchError, UnsupportedError
 from ._options import Import
 from ._run import Run
+from ._streams import Streams
 
 # Trainer has no public way to keep its checkpoints elsewhere.
 _OVERRIDDEN = (
@@ -128,12 +129,13 @@ def warn_of_what_is_not_resumed(trainer: Any, ours: type) -> None:
                 f"{hidden.__name__}.{name} is not called, as there is no checkpoint-N folder; any "
                 "state of its own that it loads starts anew"
             )
-    if trainer.args.dataloader_persistent_workers:
+    is_streams = isinstance(trainer.train_dataset, Streams)
+    if trainer.args.dataloader_persistent_workers and not is_streams:
         _core.warn(
             "with dataloader_persistent_workers, random numbers after a resume differ from those "
             "of an unbroken job"
         )
-    if not trainer.accelerator.use_seedable_sampler:
+    if not trainer.accelerator.use_seedable_sampler and not is_streams:
         _core.warn("without use_seedable_sampler, a resume shuffles the samples anew")
     if missing := [name for name in _FOR_THE_DATA if not hasattr(transformers.Trainer, name)]:
         _core.warn(

@@ -6,7 +6,42 @@ from typing import Any
 import torch
 
 from ._accelerate_data import workers_draw
+from ._errors import InvalidError
 from ._objects import GlobalGenerators
+from ._streams import Batched, Streams, reading_of
+
+
+def streams_of(trainer: Any) -> Streams | None:
+    data = trainer.train_dataset
+    if isinstance(data, Batched):
+        raise InvalidError("train_dataset takes the Streams itself, and Trainer makes its loader")
+    if not isinstance(data, Streams):
+        return None
+    data._reading.require_endless("a Trainer")
+    return data
+
+
+def streams_loader(trainer: Any, streams: Streams, batch_size: int) -> Batched:
+    """Accelerate does not prepare it, as that would read ahead and deal the samples out again."""
+    args = trainer.args
+    return streams.loader(
+        batch_size,
+        collate_fn=trainer._get_collator_with_removed_columns(trainer.data_collator, "Training"),
+        drop_last=args.dataloader_drop_last,
+        num_workers=args.dataloader_num_workers,
+        pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
+        prefetch_factor=args.dataloader_prefetch_factor,
+        multiprocessing_context=args.dataloader_multiprocessing_context,
+    )
+
+
+def check_loader(loader: object, streams: Streams | None) -> None:
+    """A subclass may make its own."""
+    if reading_of(loader) is not reading_of(streams):
+        raise InvalidError(
+            "the Trainer saves the place of a Streams only if that is its train_dataset, and "
+            "get_train_dataloader returns that one's streams.loader(...)"
+        )
 
 
 class DataPlace:

@@ -5,10 +5,11 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from transformers.trainer_utils import has_length
 
 from ._options import dotted, plain_config
 from ._pretrained import unwrapped
@@ -93,7 +94,7 @@ def recipe_of(trainer: Any, own_optimizer: bool, run: Run) -> TrainerRecipe:
         for name, value in getattr(trainer.optimizer, "defaults", {}).items():
             if name in _OPTIMIZER_SETTINGS:
                 recipe.add(f"optimizer.{name}", value)
-    if isinstance(trainer.train_dataset, Sized):
+    if has_length(trainer.train_dataset):
         recipe.add("train_dataset.length", len(trainer.train_dataset))
     if hasattr(getattr(model, "config", None), "to_dict"):
         for key, value in dotted(plain_config(model.config.to_dict())).items():

@@ -8,7 +8,7 @@ import keras
 from . import _core, _group
 from ._errors import InvalidError, MismatchError
 from ._keras_fit import Fit
-from ._options import Keep, Location, encode_location
+from ._options import Keep, Location
 
 __all__ = ["Checkpoints"]
 
@@ -28,7 +28,7 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
             raise InvalidError("Checkpoints saves every epoch; leave `every` out, and set `keep`")
         if options.pop("in_memory", None) is not None:
             _core.warn("in_memory has no effect: Keras resumes only at an epoch, and each is saved")
-        _compare_keras(location)
+        _compare_keras()
         self.__stepwell = Fit(
             location,
             keep or Keep(best="val_loss"),
@@ -60,9 +60,9 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
         self.__stepwell.run.finish()
 
 
-def _compare_keras(location: Location | None) -> None:
+def _compare_keras() -> None:
     """The run's handshake comes too late: two versions can deadlock as fit() sets up DDP."""
-    group = _group.world(encode_location(location))
+    group = _group.world()
     own = f"keras {keras.__version__} on {keras.backend.backend()}"
     first = group.broadcast(own)
     if own != first:

@@ -19,6 +19,7 @@ from ._pretrained import config_files
 from ._reading import Reader
 from ._run import Run
 from ._step_metrics import StepMetrics
+from ._streams import Streams
 from ._torch_groups import for_groups
 from ._trainer_checks import (
     check_imported_place,
@@ -28,7 +29,7 @@ from ._trainer_checks import (
     is_sharded,
     warn_of_what_is_not_resumed,
 )
-from ._trainer_data import DataPlace
+from ._trainer_data import DataPlace, check_loader, streams_loader, streams_of
 from ._trainer_recipe import recipe_of, sample_weights
 
 __all__ = ["Trainer", "add_tokenizer"]
@@ -92,6 +93,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 best.load(model=job.model())
         return output
 
+    def _get_dataloader(self, dataset: Any, *arguments: Any, **keywords: Any) -> Any:
+        if isinstance(dataset, Streams) and keywords.get("is_training"):
+            return streams_loader(self, dataset, keywords["batch_size"])
+        return super()._get_dataloader(dataset, *arguments, **keywords)
+
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         values = super().set_initial_training_values(args, dataloader)
         # Trainer would shard the model only after it has looked up its place in the data.
@@ -147,6 +153,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         job, skip = self.__stepwell.job, super().get_resumed_dataloader
+        if job.streams:
+            return dataloader
         # A subclass's own way knows more of its loader.
         if job.saved_place and skip.__func__ is transformers.Trainer.get_resumed_dataloader:
             return job.place.resume(job.saved_place, dataloader, num_batches, skip)
@@ -190,6 +198,7 @@ class _Job:
             )
         self._trainer, self._options, self._run = trainer, adapter.options, run
         self._adapter, self._resume = adapter, resume
+        self.streams = streams_of(trainer)
         choose_import(trainer.args.output_dir, resume, run, adapter.options)
         self._recipe = recipe_of(trainer, adapter.own_optimizer, run)
         self._metrics = StepMetrics()
@@ -215,6 +224,7 @@ class _Job:
             # DeepSpeed's engine brings its own.
             optimizer=None if trainer.is_deepspeed_enabled else trainer.optimizer,
             scaler=trainer.accelerator.scaler,
+            data=self.streams,
             trainer=PerRank(_Progress(self), "copy_first"),
         )
         # It counts steps, and _check_batch sees to it that they mean the same.
@@ -240,7 +250,7 @@ class _Job:
 
     def _check_batch(self) -> None:
         here, saved = _total_batch(self._trainer.args), self.restored["batch"]
-        if saved not in (here, None) and not self._options.get("allow_change"):
+        if saved not in (here, None) and not (self.streams or self._options.get("allow_change")):
             raise MismatchError(
                 f"a step takes {here} samples here and took {saved} in the checkpoint, so Trainer "
                 "would lose its place in the data; keep the product of ranks, batch size and "
@@ -255,6 +265,9 @@ class _Job:
             "accumulation": args.gradient_accumulation_steps,
             "per_epoch": per_epoch if has_length(loader) else 0,
         }
+        check_loader(loader, self.streams)
+        if self.streams:
+            return
         if self.restored.get("batch", 0) is None and not self._options.get("allow_change"):
             check_imported_place(self._trainer.state, here["per_epoch"], self._run)
         if not saved or self._options.get("allow_change"):

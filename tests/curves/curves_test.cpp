@@ -185,6 +185,17 @@ TEST(PaceMeter, KeepsTheSlowestOfManyRanksAndSlowsDownInAStall) {
   EXPECT_GT(stalled.ranks.back().step_time, Duration(5s));
 }
 
+TEST(PaceMeter, LeavesOutTheStepsOfAnImport) {
+  const Instant start;
+  PaceMeter meter(1, 0, start);
+  meter.observe(0, {{.step = 5000}, {}}, start + 1s);
+  meter.observe(0, {{.step = 5002}, {}}, start + 2s);
+  Heartbeat beat;
+  meter.describe(Membership(1, {}, start), start + 2s, beat);
+  EXPECT_EQ(beat.step_time, Duration(500ms));
+  EXPECT_EQ(beat.ranks.front().step_time, Duration(500ms));
+}
+
 TEST_F(Curves, LogRefusesBadInputAndTheRunGoesOn) {
   float weight = 0;
   stepwell::Run run(Group::from_launcher(), {.location = location, .log = sink});

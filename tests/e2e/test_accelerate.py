@@ -93,6 +93,7 @@ class Job:
     precision: str = "no"
     batch: int = 2
     total_batch: int = 12
+    early: bool = False  # whether its first iterator is made before the loader is tracked
 
     def prepare(self):
         reset_accelerate()
@@ -128,6 +129,7 @@ class Job:
         """Without a location, stepwell has no part in it. Each rank notes what it sees."""
         objects = self.prepare()
         model, optimizer, loader, scheduler, accelerator = objects.values()
+        made = [iter(loader)] * self.early
         with (
             sw.Run(location, **{"every": 1} | options)
             if location
@@ -138,7 +140,7 @@ class Job:
                 run.track(**objects)
                 step = run.restore()
             for _ in range(loader.iteration, EPOCHS):
-                for indices, inputs in loader:
+                for indices, inputs in made.pop() if made else loader:
                     self.note(name, step, indices.tolist(), scheduler.get_last_lr()[0])
                     with accelerator.accumulate(model):
                         outputs = model(inputs.to(next(model.parameters()).dtype))
@@ -229,6 +231,16 @@ def test_a_loader_goes_on_anywhere_as_the_unbroken_one_does(location, case, capf
     assert "warning" not in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("case", ["stateful", *map(long, LOADERS)])
+def test_an_iterator_that_was_made_before_tracking_goes_on_too(location, case):
+    job = LOADERS.get(case) or Job(config={"use_stateful_dataloader": True})
+    job.train("stock", f"{location}2")
+    for step, early in (1, True), (2, True), (3, False), (4, True), (6, True), (7, True):
+        crash_at(step, dataclasses.replace(job, early=early), location)
+    dataclasses.replace(job, early=True).train("broken", location)
+    assert_as_unbroken()
+
+
 def test_it_loads_only_two_of_the_batches_that_are_done(location):
     crash_at(11, Job(), location)
     Noisy.loaded = 0
@@ -312,9 +324,13 @@ def test_what_would_lose_the_place_is_refused_or_warned_of(location, capfd):
         loader.set_epoch(1)
         with pytest.raises(sw.InvalidError, match="saved in epoch 0, but is now set to 1"):
             rest_of(loader)
-    early = iter(loader := small_loader())
-    with restored(location, loader), pytest.raises(sw.InvalidError, match="made before 'loader'"):
+    next(early := iter(loader := small_loader()))
+    with restored(location, loader), pytest.raises(sw.InvalidError, match="before the restore"):
         next(early)
+    saved_after(3, f"{location}2", small_loader())
+    early = iter(loader := small_loader())
+    with restored(f"{location}2", loader):
+        assert (rest_of(early), loader.iteration) == ([0, 1, 2, 3, 4, 5], 2)
     with restored(location, loader := small_loader()):
         next(iter(loader))
         rest_of(loader)

@@ -170,14 +170,14 @@ def test_no_process_writes_alone(location):
         if jax.process_index() in processes:
             _group.START_TIMEOUT = timedelta(seconds=3)
             with pytest.raises(sw.RankFailedError, match="Every process must make"):
-                sw.Run(location)
+                sw.Run(location).restore()
 
     def two_of_three():
         if jax.process_index() == 2:
-            sw.Run(f"{location}-own")
+            assert sw.Run(f"{location}-own").ranks == 1
             return
         with pytest.raises(sw.InvalidError, match="process 2 makes another"):
-            sw.Run(location)
+            sw.Run(location).restore()
 
     on_processes(2, 1, too_early, before=lambda: runs.append(sw.Run(location)))
     on_processes(2, 1, only, [0], before=lambda: os.environ.update(SLURM_STEP_NUM_TASKS="2"))
@@ -219,7 +219,7 @@ def test_the_first_process_may_make_the_run_alone(location, capfd):
         jax.devices()  # which the first process waits for
         wait_until(lambda: os.path.exists(location))
         with pytest.raises(sw.InvalidError, match="too late .* process 0 has alone"):
-            sw.Run(location)
+            sw.Run(location).restore()
 
     on_processes(2, 2, work)
     np.testing.assert_array_equal(sw.open(location).latest().read()["cut"], 5 * WEIGHTS)
@@ -256,10 +256,45 @@ def test_batches_are_shared_out_once_the_run_is_shared(location):
     def work():
         batches = sw.Batches(8, 4)
         assert len(next(batches)) == 4
-        with sw.Run(location):
+        with sw.Run(location) as run:
+            run.track(data=batches)
+            run.restore()
             assert len(next(batches)) == 2
 
     on_processes(2, 1, work)
+
+
+@long
+def test_all_may_make_a_run_that_only_the_first_process_uses(location):
+    def work():
+        _jax_roll_call.PATIENCE = timedelta(seconds=0.2)
+        with sw.Run(location) as run:
+            tracked, batches = readable_whole(1), sw.Batches(8, 4)
+            if jax.process_index() == 0:
+                run.track(model=tracked, data=batches)
+                run.save(run.restore() + 1)
+            assert len(next(batches)) == 4
+
+    for _ in range(2):
+        on_processes(2, 1, work)
+    assert steps_of(location) == [1, 2]
+
+
+@long
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_process_that_has_made_the_run_is_awaited_if_its_shards_are_needed(location, late):
+    def work():
+        _jax_roll_call.PATIENCE = timedelta(0)
+        with sw.Run(location) as run:
+            run.track(model={"w": put(WEIGHTS, Mesh(jax.devices(), "x"), "x")})
+            process_allgather(np.zeros(1))
+            store = jax._src.distributed.global_state.client
+            if jax.process_index() == late:
+                wait_until(lambda: store.key_value_dir_get("stepwell/verdicts"))
+            run.save(run.restore() + 1)
+
+    on_processes(2, 1, work)
+    assert sw.open(location).latest().ranks == 2
 
 
 @long

@@ -24,6 +24,7 @@ import lightning  # noqa: E402
 import stepwell as sw  # noqa: E402
 import test_lightning  # noqa: E402
 import torch  # noqa: E402
+import torch.distributed.checkpoint as dcp  # noqa: E402
 from lightning.pytorch import callbacks as stock  # noqa: E402
 from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
 from lightning.pytorch.plugins.environments import SLURMEnvironment  # noqa: E402
@@ -32,6 +33,7 @@ from safetensors.torch import load_file  # noqa: E402
 from stepwell.lightning import CheckpointIO  # noqa: E402
 from test_lightning import in_own_folder, new_trainer  # noqa: E402, F401
 from torch import nn  # noqa: E402
+from torch.distributed.checkpoint.state_dict import get_state_dict  # noqa: E402
 from torch.distributed.fsdp import fully_shard  # noqa: E402
 from torch.distributed.optim import ZeroRedundancyOptimizer  # noqa: E402
 from torch.distributed.tensor import parallel  # noqa: E402
@@ -241,7 +243,29 @@ def loading(loader, **options):
     return {"net": lambda: Net(loader), **options}
 
 
+class ByEpoch(Net):
+    def train_dataloader(self):
+        return shuffled(12 + 4 * self.current_epoch)
+
+
+class Unfreezing(stock.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze([module.up, module.norm], train_bn=False)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group([module.up, module.norm], optimizer)
+            module.norm.eval()
+
+
+class WithoutSchedulers(Net):
+    def configure_optimizers(self):
+        return super().configure_optimizers()[0]
+
+
 CASES = {
+    "unfrozen": {"net": WithoutSchedulers, "callbacks": lambda: [Unfreezing(), *each_step()]},
+    "made by the epoch": {"net": ByEpoch, "reload_dataloaders_every_n_epochs": 2},
     "each step": {},
     "each epoch": {"callbacks": lambda: [ModelCheckpoint()], "epochs": 4},
     "validation in mid-step": {
@@ -284,6 +308,75 @@ CASES = {
 def test_every_checkpoint_leads_to_the_same_bits(location, capfd, case):
     resume_from_each(location, **CASES[case])
     assert "warning" not in capfd.readouterr().err
+
+
+@long
+def test_callbacks_whose_work_no_checkpoint_holds_are_warned_of(tmp_path, capfd):
+    for callback, words in [
+        (stock.StochasticWeightAveraging(0.01, 1, device="cpu"), "on_train_end has changed"),
+        (stock.ModelPruning("l1_unstructured", parameter_names=["bias"]), "ModelPruning's masks"),
+    ]:
+        net = test_lightning.Net()
+        test_lightning.fit(CheckpointIO(tmp_path / words), net, epochs=2, callbacks=[callback])
+        assert words in capfd.readouterr().err
+
+
+@long
+@pytest.mark.parametrize("name", ["ddp", "2x1"])
+def test_an_import_of_lightnings_own_checkpoint_is_needed_only_once(location, name):
+    def train():
+        earlier = fit_in(name, None, epochs=1)
+        earlier.trainer.save_checkpoint("old.ckpt")
+        options = {"run": {"start_from": sw.Import("old.ckpt")}, "epochs": 2}
+        expected = weights(fit_in(name, location, **options))
+        assert steps_of(location) == [3, 4, 5, 6]
+        torch.distributed.barrier()
+        if torch.distributed.get_rank() == 0:
+            os.rename("old.ckpt", "gone")
+        torch.distributed.barrier()
+        assert not fit_in(name, location, **options).seen
+        resumed = fit_in(name, location, run={"start_from": 3}, epochs=2)
+        assert_same_bits(weights(resumed), expected)
+        saved = sw.open(location).checkpoint(3).read()
+        assert_same_bits(saved["up.weight"], weights(earlier)["up.weight"])
+
+    on_ranks(2, train)
+
+
+@pytest.mark.parametrize("steps", [6, pytest.param(8, marks=long)])
+def test_a_dcp_folder_is_imported_with_its_optimizer_scheduler_and_step(location, steps):
+    def new(hooks=None):
+        net = test_lightning.Net(steps, hooks)
+        (optimizer,), (scheduler,) = net.configure_optimizers()
+        return net, optimizer, scheduler
+
+    def fit_from_folder(net):
+        io = CheckpointIO(location, start_from=sw.Import("old"))
+        return test_lightning.fit(io, net)
+
+    old, optimizer, scheduler = new()
+    for _ in range(steps):
+        old.layers(test_lightning.DATA).square().mean().backward()
+        optimizer.step()
+    scheduler.step()
+    model, moments = get_state_dict(old.layers, optimizer)
+    state = {"model": model, "optimizer": moments, "scheduler": scheduler.state_dict()}
+    dcp.save(state | {"step": steps}, checkpoint_id="old", no_dist=True)
+
+    with pytest.raises(ZeroDivisionError):
+        fit_from_folder(new({steps // 4: lambda: 1 / 0})[0])
+    with sw.open(location).latest() as first:
+        assert first.step == steps
+        assert_same_bits(dict(first.read()), dict(old.state_dict()))
+        saved = first.read("optimizer")
+    assert torch.equal(
+        saved["state"]["layers.0.bias"]["exp_avg"], moments["state"]["0.bias"]["exp_avg"]
+    )
+    assert saved["param_groups"][0]["lr"] == scheduler.get_last_lr()[0]
+    shutil.rmtree("old")
+    fit_from_folder(net := new()[0])
+    assert (net.trainer.global_step, net.trainer.current_epoch) == (16, 4)
+    assert net.trainer.lr_scheduler_configs[0].scheduler.last_epoch == 1 + 4 - steps // 4
 
 
 @long

@@ -122,30 +122,6 @@ def test_what_a_tracked_dataset_would_lose_is_warned_of(tmp_path, capfd):
 
 
 @pytest.mark.long
-def test_the_loops_of_frameworks_are_refused(tmp_path):
-    import lightning
-    import stepwell.transformers
-    import transformers
-
-    class Module(lightning.LightningModule):
-        def training_step(self, batch):
-            raise AssertionError
-
-        def configure_optimizers(self):
-            return None
-
-    streams = sw.Streams(lambda _: [{"x": 0}], 1)
-    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True)
-    with pytest.raises(sw.UnsupportedError, match="a Trainer cannot read stepwell.Streams"):
-        stepwell.transformers.Trainer(
-            torch.nn.Linear(1, 1), arguments, train_dataset=streams, location=tmp_path / "a"
-        ).train()
-    trainer = lightning.Trainer(default_root_dir=tmp_path, accelerator="cpu", logger=False)
-    with pytest.raises(sw.UnsupportedError, match="Lightning cannot read stepwell.Streams"):
-        trainer.fit(Module(), streams.loader(1))
-
-
-@pytest.mark.long
 def test_the_example_takes_each_line_once(processes, stepwell, location, tmp_path):
     lengths = [1500, 30, 900, 1200, 7]
     files = [tmp_path / f"{index}.txt" for index in range(len(lengths))]

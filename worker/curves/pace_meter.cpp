@@ -18,6 +18,11 @@ void PaceMeter::observe(int rank, const to_master::Beat& beat, Instant now) {
   slow_ranks_.observe(rank, beat, now);
   Window& window = windows_[static_cast<std::size_t>(rank)];
   if (beat.progress.step <= window.last.step) return;
+  // The first move may be over the steps of an import, so it counts only until there is another.
+  if (++window.moves == 2) {
+    window.start = window.next_start = window.last;
+    if (rank == 0) first_ = window.last;
+  }
   window.last = {now, beat.progress.step, beat.pace};
   if (now - window.next_start.at >= kPaceWindow) {
     window.start = std::exchange(window.next_start, window.last);

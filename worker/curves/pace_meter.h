@@ -30,9 +30,10 @@ class PaceMeter {
     Sample start;
     Sample next_start;
     Sample last;
+    std::int64_t moves = 0;
   };
 
-  Sample first_;
+  Sample first_;  // of the job's mean
   std::vector<Window> windows_;  // by rank
   SlowRanks slow_ranks_;
 };
