@@ -46,6 +46,12 @@ def results(*command: object) -> list[Any]:
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+def job(ranks: int, name: str, *arguments: object, binding: str = "none") -> list[Any]:
+    launcher = mpirun(ranks, binding) if ranks > 1 else []
+    script = Path(__file__).resolve().parent / "jobs" / f"{name}.py"
+    return results(*launcher, sys.executable, script, *arguments)
+
+
 def spread(values: list[float], form: str) -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import statistics
+from collections.abc import Iterator
 
 _RATES = ("samples/s",)
 
@@ -34,7 +35,12 @@ class Comparison:
         )
 
 
+Comparisons = Iterator[Comparison]
 HEADER = "| Work | stepwell | Beside | | Advantage | Target |\n" + "| --- " * 6 + "|"
+
+
+def milliseconds(seconds: list[float]) -> list[float]:
+    return [1000 * one for one in seconds]
 
 
 def _rounded(value: float) -> str:

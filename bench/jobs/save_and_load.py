@@ -61,12 +61,13 @@ def main() -> None:
         "raw": savers.Raw(folder / "raw", state),
     }
     others: dict[str, savers.Saver] = {
+        "copy and raw": savers.CopiedRaw(folder / "copied", state),
         "DCP, 2 threads": savers.Dcp(folder / "dcp-2", state, threads=2),
         "DCP async": savers.DcpAsync(folder / "async", state, reuse_buffers=True),
         "DCP async, default stager": savers.DcpAsync(folder / "fresh", state, reuse_buffers=False),
     }
     interleave({name: saving(one, values) for name, one in (loaders | others).items()}, rounds)
-    ours.run.finish()
+    ours.close()
     others.clear()
 
     def resuming() -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""The ways to save one replicated state durably and load it again, each at its best."""
+"""The ways to save one state durably and load it again, each at its best."""
 
 import mmap
 import os
@@ -60,6 +60,9 @@ class Saver:
     def load(self) -> None:
         raise NotImplementedError
 
+    def close(self) -> None:
+        """After the last save."""
+
 
 class Stepwell(Saver):
     def __init__(self, folder: Path, tracked: dict[str, Any], **options: Any) -> None:
@@ -83,6 +86,9 @@ class Stepwell(Saver):
     def load(self) -> None:
         with stepwell.open(self.root).latest() as checkpoint:
             checkpoint.load(**self.tracked)
+
+    def close(self) -> None:
+        self.run.finish()
 
 
 class Dcp(Saver):
@@ -126,6 +132,52 @@ class DcpAsync(Dcp):
         )
         wait: Wait = future.result
         return wait
+
+
+class TorchCheckpointing(Saver):
+    """It never syncs, so that is added. With `apart`, a thread stages and a process writes."""
+
+    def __init__(self, folder: Path, state: State, apart: bool = False) -> None:
+        super().__init__(folder, state)
+        self.manager = self.new_manager(apart)
+        self.group = dist.new_group(backend="gloo")
+
+    def new_manager(self, apart: bool) -> Any:
+        from torch_checkpointing import CheckpointManager, ItemSpec
+        from torch_checkpointing.default_resharder import DefaultResharder
+
+        options = CheckpointManager.Config
+        config = options.with_async_save() if apart else options.with_sync_save()
+        config.items = {"state": ItemSpec(resharder=DefaultResharder())}
+        return config.build()
+
+    def begin(self) -> Wait:
+        """Returns while the state may still be being staged."""
+        folder = self.folder / "state"
+        future = self.manager.save(str(folder), {"state": self.state})
+
+        def wait() -> None:
+            if future:
+                future.result()
+            dist.barrier(self.group)  # rank 0 has renamed the folder
+            sync(folder / f"state_{self.rank}.pt", folder, self.folder)
+
+        return wait
+
+    def await_staging(self, *_: object) -> None:
+        with self.manager.lock():
+            pass
+
+    def save(self) -> Wait:
+        wait = self.begin()
+        self.await_staging()
+        return wait
+
+    def load(self) -> None:
+        self.new_manager(False).load(self.folder / "state", into={"state": self.state})
+
+    def close(self) -> None:
+        self.manager.close()
 
 
 class TorchSave(Saver):
@@ -187,11 +239,20 @@ class Raw(Saver):
         self.memory = mmap.mmap(-1, share - share % mmap.PAGESIZE, mmap.MAP_PRIVATE)
         self.memory.madvise(mmap.MADV_HUGEPAGE)
         torch.frombuffer(self.memory, dtype=torch.float32).uniform_()
+        self.view = memoryview(self.memory)
         self.targets = [tensor.numpy().data for tensor in state.values()]
+
+    def copy(self) -> None:
+        """Of its share into that memory, as any save must that lets training go on."""
+        at = 0
+        for target in self.targets[self.rank :: self.ranks]:
+            size = min(target.nbytes, len(self.memory) - at)
+            self.view[at : at + size] = target.cast("B")[:size]
+            at += size
 
     def save(self) -> Wait:
         file = os.open(self.folder / str(self.rank), os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
-        rest = memoryview(self.memory)
+        rest = self.view
         while rest:
             rest = rest[os.write(file, rest) :]
         os.fsync(file)
@@ -204,3 +265,9 @@ class Raw(Saver):
             with (self.folder / str(rank)).open("rb", buffering=0) as file:
                 for first in range(0, len(share), MOST_BUFFERS):
                     os.readv(file.fileno(), share[first : first + MOST_BUFFERS])
+
+
+class CopiedRaw(Raw):
+    def save(self) -> Wait:
+        self.copy()
+        return super().save()

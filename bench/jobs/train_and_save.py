@@ -54,6 +54,17 @@ class Training:
         self.optimizer.register_step_pre_hook(hook)
 
 
+class Overlapping(savers.TorchCheckpointing):
+    """As stepwell with overlap, it stages during the next step, whose update waits for that."""
+
+    def __init__(self, folder: Path, training: Training) -> None:
+        super().__init__(folder, training.state(), apart=True)
+        training.optimizer.register_step_pre_hook(self.await_staging)
+
+    def save(self) -> savers.Wait:
+        return self.begin()
+
+
 def saving(training: Training, saver: savers.Saver) -> Turn:
     """Trains through a save, and takes off what as many steps take just before and after it."""
 
@@ -98,12 +109,12 @@ def main() -> None:
         "stepwell, overlap": savers.Stepwell(folder / "overlap", tracked, keep=keep, overlap=True),
         "DCP async": savers.DcpAsync(folder / "async", training.state(), reuse_buffers=True),
         "DCP async, apart": savers.DcpAsync(folder / "apart", training.state(), True, apart=True),
+        "torch_checkpointing": Overlapping(folder / "staged", training),
     }
     training.count_guard(1)
     interleave({name: saving(training, one) for name, one in contenders.items()}, rounds)
     for saver in contenders.values():
-        if isinstance(saver, savers.Stepwell):
-            saver.run.finish()
+        saver.close()
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def allocate(name: str, dtype: str, shape: Shape, like: Any, form: Form | None) 
 
         return empty(shape, kind, like.device_mesh, form["shards"])
     # A per-rank value is saved as the local part alone.
-    if known and is_sharded(like) and shape in (like.shape, like.to_local().shape):
+    if known and is_sharded(like) and shape in (like.shape, like._local_tensor.shape):
         return torch.empty_like(like, dtype=kind)
     if known and form is None and type(like) in _PLAIN and like.shape == shape:
         return torch.empty_like(like, dtype=kind)
@@ -119,19 +119,29 @@ def describe(boxes: Boxes, arrays: Arrays, how: How) -> list[tuple[str, Any, Any
     """Returns the copies that it had to make, each between its name and its original."""
     copies: list[Any] = []
     append, strided = boxes.rows.append, torch.strided
+    sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    if sharded:
+        from ._torch_dtensors import Places
+
+        places = Places(how)
     gpu = -1
     for name, tensor in arrays.items():
+        own = tensor._local_tensor if type(tensor) is sharded else tensor
         if (
-            type(tensor) in _PLAIN
-            and ((on_cpu := tensor.is_cpu) or tensor.is_cuda)
-            and tensor.layout is strided
-            and not (tensor.is_nested or tensor.is_neg())
-            and tensor.is_contiguous()
-            and (stored := _SIMPLE.get(tensor.dtype))
-            and (address := tensor.data_ptr())
+            type(own) in _PLAIN
+            and ((on_cpu := own.is_cpu) or own.is_cuda)
+            and own.layout is strided
+            and not (own.is_nested or own.is_neg())
+            and own.is_contiguous()
+            and (stored := _SIMPLE.get(own.dtype))
+            and (address := own.data_ptr())
+            and (placed := how if own is tensor else places.of(name, tensor))
         ):
-            where = -1 if on_cpu else (gpu := tensor.get_device())
-            append((name, address, stored, tensor.shape, where, how))
+            where = -1 if on_cpu else (gpu := own.get_device())
+            append((name, address, stored, own.shape, where, placed))
+            if own is not tensor:
+                boxes.distributed.append(name)
+                boxes.held.append(own)
         elif type(tensor) is FlatRange:
             for box, placed in tensor.boxes(how):
                 _add_box(boxes, name, box, placed, copies)

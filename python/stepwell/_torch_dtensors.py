@@ -22,6 +22,30 @@ class _Cut(NamedTuple):
     split_factor: int  # it cuts each of so many chunks, and takes a piece of each
 
 
+class Places:
+    """Works out the box once for all DTensors that are cut alike, as most of a model's are. It
+    serves one description and holds no address, so it cannot go out of date."""
+
+    def __init__(self, how: How) -> None:
+        self._how = how
+        self._known: dict[object, How | None] = {}
+
+    def of(self, name: str, tensor: Any) -> How | None:
+        """None unless the local tensor is one box."""
+        spec, shape = tensor._spec, tensor._local_tensor.shape
+        order = (
+            getattr(spec, "shard_order", None),
+            getattr(spec, "use_strided_shard_as_shard_order", None),
+        )
+        key = id(spec.mesh), spec.placements, order, tensor.shape, shape
+        try:
+            return self._known[key]
+        except KeyError:
+            boxes = list(local_boxes(name, tensor, self._how))
+            is_one = len(boxes) == 1 and boxes[0][0].shape == shape
+            return self._known.setdefault(key, boxes[0][1] if is_one else None)
+
+
 def local_boxes(name: str, tensor: Any, how: How) -> Iterator[tuple[torch.Tensor, How]]:
     """Views of the local tensor. A rank outside the mesh has an empty one or none."""
     mesh, whole, local = tensor.device_mesh, tuple(tensor.shape), tensor._local_tensor.detach()

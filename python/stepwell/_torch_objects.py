@@ -23,6 +23,7 @@ from ._torch_optimizers import Partitioned, unwrapped
 from ._torch_wrappers import inner_name, locate, plain_keys, with_plain_prefixes
 
 _EXTRA_STATE = "_extra_state"
+_FSDP2 = "torch.distributed.fsdp._fully_shard."
 # These differ only for the checkpoints of PyTorch 0.4.
 _USUAL_LOADS = {one._load_from_state_dict for one in (torch.nn.Module, _NormBase, _InstanceNorm)}
 
@@ -155,7 +156,7 @@ class _Loading:
         moved = [key for key in own | state if state.get(key) is not own.get(key)]
         self._replace(state, (key for key in moved if not (self._prefix + key).startswith(custom)))
         # load_state_dict takes time in the square of a wide model's size.
-        if not custom and _is_filled(self._root, state):
+        if not custom and _is_filled(self._root, state, in_place=not moved):
             return
         unfit = [key for key in moved if _shape(state, key) != _shape(own, key)]
         try:
@@ -293,11 +294,13 @@ def _custom_prefixes(root: torch.nn.Module, prefix: str) -> tuple[str, ...]:
     return tuple({own for own, module in with_plain_prefixes(root, prefix) if _sees_values(module)})
 
 
-def _is_filled(root: torch.nn.Module, state: dict[str, Any]) -> bool:
+def _is_filled(root: torch.nn.Module, state: dict[str, Any], in_place: bool) -> bool:
     """Whether load_state_dict would only copy each tensor onto itself."""
     live: set[int] = set()
     for module in root.modules():
-        if module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks:
+        hooks = module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
+        # FSDP2's reshard, as state_dict has done already, and take note of replaced tensors.
+        if any(hooks) and (not in_place or _any_but(_FSDP2, *hooks)):
             return False
         if type(module).set_extra_state is not torch.nn.Module.set_extra_state:
             return False
