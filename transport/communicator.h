@@ -43,6 +43,29 @@ class SlicedSum {
   ~SlicedSum() = default;
 };
 
+// A sum with GradientOptions::in_place. Each rank gets a result of its own, which it may change.
+class InPlaceSum {
+ public:
+  // Memory that one rank has and all are to have. It passes through the result, from `begin` on.
+  struct Piece {
+    int owner = 0;
+    std::size_t begin = 0;
+    std::span<std::byte> bytes;
+  };
+
+  // Whether `ready` would send any of the lane in hand.
+  [[nodiscard]] virtual bool sends_early() const = 0;
+
+  // The result stays mapped for as long as this is held.
+  [[nodiscard]] virtual std::shared_ptr<void> memory() const = 0;
+
+  // A collective, between steps. All ranks pass pieces with the same owners, places and sizes.
+  virtual void spread(std::span<const Piece> pieces, const Poll& poll) = 0;
+
+ protected:
+  ~InPlaceSum() = default;
+};
+
 // Sums one gradient a step over all lanes of all ranks. After a throw it can only be destroyed,
 // which never waits for another rank.
 class GradientSum {
@@ -63,6 +86,8 @@ class GradientSum {
 
   // Null unless this sum can stop halfway and has several ranks.
   [[nodiscard]] virtual SlicedSum* sliced() { return nullptr; }
+
+  [[nodiscard]] virtual InPlaceSum* in_place() { return nullptr; }
 
   // The job has failed: ends whatever would otherwise wait for the other ranks in the background.
   virtual void abandon() noexcept {}

@@ -27,8 +27,9 @@ std::vector<std::string> unpack_texts(const std::string& packed, int count) {
 // The caller's function cannot be polled, so a rank that is stuck in it is ended from outside.
 class ExchangeLinks final : public Links {
  public:
-  ExchangeLinks(int own_rank, int ranks, Group::Exchange exchange)
-      : Links(own_rank, ranks), exchange_(std::move(exchange)) {}
+  ExchangeLinks(int own_rank, int ranks, Group::Exchange exchange,
+                std::optional<EarlyExchange> early)
+      : Links(own_rank, ranks), exchange_(std::move(exchange)), early_(std::move(early)) {}
 
   void send(Bytes bytes, int to) override {
     if (!bytes.empty())
@@ -40,26 +41,43 @@ class ExchangeLinks final : public Links {
   }
 
   void wait(const Poll& /*poll*/) override {
-    const auto sends = std::exchange(sends_, {});
-    const auto receives = std::exchange(receives_, {});
-    if (sends.empty() && receives.empty()) return;
-    unfinished_ = true;
-    exchange_(sends, receives);
+    if (sends_.empty() && receives_.empty() && !unfinished_) return;
+    hand_to(exchange_);
     unfinished_ = false;
+  }
+
+  void progress() override {
+    if (early_ && !(sends_.empty() && receives_.empty())) hand_to(early_->start);
+  }
+
+  [[nodiscard]] bool has_received(Bytes room, int /*from*/) const override {
+    return early_ && early_->has_received(room);
   }
 
   void abandon(std::shared_ptr<void> memory) noexcept override {
     static std::vector<std::shared_ptr<void>> kept;
     if (unfinished_) kept.push_back(std::move(memory));
+    given_up_ = unfinished_;
     sends_.clear();
     receives_.clear();
   }
 
  private:
+  void hand_to(const Group::Exchange& function) {
+    if (given_up_) {
+      throw Error(ErrorCode::kRankFailed,
+                  "an earlier sum was given up, so the ranks are out of step; start the job again");
+    }
+    unfinished_ = true;
+    function(std::exchange(sends_, {}), std::exchange(receives_, {}));
+  }
+
   Group::Exchange exchange_;
+  std::optional<EarlyExchange> early_;
   std::vector<Group::Transfer> sends_;
   std::vector<Group::Transfer> receives_;
   bool unfinished_ = false;
+  bool given_up_ = false;
 };
 
 class LinkedNetwork final : public Network {
@@ -77,6 +95,9 @@ class LinkedNetwork final : public Network {
     links_->wait(poll);
   }
   void progress() override { links_->progress(); }
+  [[nodiscard]] bool has_received(std::span<const float> room, int from) const override {
+    return links_->has_received(std::as_bytes(room), from);
+  }
   void all_reduce(std::span<float> /*values*/, const Poll& /*poll*/) override {
     throw no_fast_sum();
   }
@@ -189,8 +210,9 @@ std::shared_ptr<Communicator> open_links(std::shared_ptr<Links> links, const Pol
   return std::make_shared<LinkedCommunicator>(std::move(links), poll);
 }
 
-std::shared_ptr<Links> exchange_links(int rank, int size, Group::Exchange exchange) {
-  return std::make_shared<ExchangeLinks>(rank, size, std::move(exchange));
+std::shared_ptr<Links> exchange_links(int rank, int size, Group::Exchange exchange,
+                                      std::optional<EarlyExchange> early) {
+  return std::make_shared<ExchangeLinks>(rank, size, std::move(exchange), std::move(early));
 }
 
 }  // namespace stepwell

@@ -20,6 +20,7 @@ class Links {
 
   // As Network's.
   virtual void progress() {}
+  [[nodiscard]] virtual bool has_received(Bytes /*room*/, int /*from*/) const { return false; }
   virtual void abandon(std::shared_ptr<void> memory) noexcept = 0;
 
   void send_text(const std::string& text, int to, const Poll& poll);
@@ -40,7 +41,14 @@ class Links {
 [[nodiscard]] std::shared_ptr<Communicator> open_links(std::shared_ptr<Links> links,
                                                        const Poll& poll);
 
+// For a library that moves data in the background. The next exchange waits for what was started.
+struct EarlyExchange {
+  Group::Exchange start;
+  std::function<bool(Bytes room)> has_received;
+};
+
 // Those of Group::from_exchange.
-[[nodiscard]] std::shared_ptr<Links> exchange_links(int rank, int size, Group::Exchange exchange);
+[[nodiscard]] std::shared_ptr<Links> exchange_links(int rank, int size, Group::Exchange exchange,
+                                                    std::optional<EarlyExchange> early = {});
 
 }  // namespace stepwell

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -67,6 +68,11 @@ class Switchboard::TcpLinks final : public Links {
   }
 
   void progress() override { (void)advance(); }
+
+  [[nodiscard]] bool has_received(Bytes room, int from) const override {
+    return std::ranges::none_of(peers_.at(from)->receives,
+                                [&](Bytes rest) { return &rest.back() == &room.back(); });
+  }
 
   // Nothing moves between calls, so no memory needs keeping.
   void abandon(std::shared_ptr<void> /*memory*/) noexcept override { busy_.clear(); }

@@ -64,6 +64,8 @@ void check_options(const RunOptions& options) {
   require(lanes >= 1 && lanes <= kMaxLanes, "train.lanes", fmt::format("from 1 to {}", kMaxLanes));
   const GradientOptions& gradients = options.gradients;
   require(gradients.audit_steps >= 0, "train.audit", "0 or more steps");
+  require(!gradients.in_place || (gradients.reduce == Reduce::kExact && !gradients.device.is_gpu()),
+          "gradients.in_place", "off except with the exact sum on CPUs");
   require(gradients.audit_steps == 0 || (gradients.count > 0 && gradients.reduce == Reduce::kExact),
           "train.audit", "off without the exact sum, which alone keeps each lane's gradient apart");
   const bool narrow = gradients.dtype == DType::kBF16 || gradients.dtype == DType::kF16;

@@ -80,6 +80,15 @@ void LaneLoop::ready(std::size_t from) {
   without_blame(link_, "the gradient sum", [&] { sum_->ready(from); });
 }
 
+bool LaneLoop::sends_early() const {
+  const InPlaceSum* const sum = sum_->in_place();
+  return sum != nullptr && sum->sends_early() && !(auditor_ && auditor_->reads_lane());
+}
+
+void LaneLoop::spread(std::span<const InPlaceSum::Piece> pieces) {
+  meet("sharing the new weights", [&] { sum_->in_place()->spread(pieces, poll_); });
+}
+
 std::optional<std::vector<Slice>> LaneLoop::own_slices() const {
   return sliced_ != nullptr ? std::optional(sliced_->own_slices()) : std::nullopt;
 }

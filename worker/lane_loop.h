@@ -20,6 +20,11 @@ class LaneLoop {
   [[nodiscard]] std::optional<Lane> next_lane();
   void ready(std::size_t from);
 
+  // With GradientOptions::in_place, as InPlaceSum's.
+  [[nodiscard]] bool sends_early() const;
+  [[nodiscard]] std::shared_ptr<void> memory() const { return sum_->in_place()->memory(); }
+  void spread(std::span<const InPlaceSum::Piece> pieces);
+
   void abandon() noexcept { sum_->abandon(); }
 
   // The slices that this rank updates. Nothing if every rank updates everything.

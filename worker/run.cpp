@@ -4,6 +4,7 @@
 #include "transport/launch_calls.h"
 #include "worker/check_options.h"
 #include "worker/generation.h"
+#include "worker/lane_access.h"
 #include "worker/launcher.h"
 #include "worker/regroup/regrouper.h"
 
@@ -230,6 +231,19 @@ std::span<const float> Run::reduce_and_update(std::span<float> weights, const Up
           "reduce_and_update() was given more weights than the gradient has values");
   impl_->guard();
   return impl_->or_fail_job([&] { return lanes.reduce_and_update(weights, update); });
+}
+
+bool LaneAccess::sends_early(Run& run) { return run.impl_->generation->lanes()->sends_early(); }
+
+std::shared_ptr<void> LaneAccess::memory(Run& run) {
+  return run.impl_->generation->lanes()->memory();
+}
+
+void LaneAccess::spread(Run& run, std::span<const InPlaceSum::Piece> pieces) {
+  run.impl_->require_training();
+  require(!run.impl_->in_step(),
+          "step a shared optimizer after the loop over the lanes, not in it");
+  run.impl_->or_fail_job([&] { run.impl_->generation->lanes()->spread(pieces); });
 }
 
 void Run::end_step() {

@@ -190,6 +190,7 @@ class Run {
   Error fail(const Error& error);
 
  private:
+  friend class LaneAccess;
   class Impl;
   std::unique_ptr<Impl> impl_;
 };

@@ -74,6 +74,10 @@ struct GradientOptions {
   // Every so many steps, another rank computes one lane again, and the bits are compared before the
   // sum is returned. `next_lane` then hands out lanes that the sum leaves out. 0: never.
   std::int64_t audit_steps = 0;
+
+  // For the exact sum on CPUs: it takes fewer buffers, and overlaps all its traffic with the
+  // backward pass. Add to each value of a lane only once. There is then no sliced update.
+  bool in_place = false;
 };
 
 // One micro-batch for this rank to compute.

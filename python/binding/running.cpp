@@ -1,8 +1,13 @@
+#include <nanobind/ndarray.h>
+
 #include <algorithm>
 
 #include "python/binding/calls.h"
 #include "python/binding/values.h"
 #include "transport/communicator.h"
+#include "transport/links.h"
+#include "transport/sum/tree_adder.h"
+#include "worker/lane_access.h"
 
 namespace stepwell::python {
 namespace {
@@ -24,12 +29,28 @@ nb::list views_of(const std::vector<Group::Transfer>& transfers) {
   return views;
 }
 
-Group group_from_exchange(int rank, int size, nb::callable exchange) {
-  const auto through_python = [function = share(std::move(exchange))](const auto& sends,
-                                                                      const auto& receives) {
+Group::Exchange through_python(nb::callable exchange) {
+  return [function = share(std::move(exchange))](const auto& sends, const auto& receives) {
     Call::back([&] { call_python(*function, views_of(sends), views_of(receives)); });
   };
-  return Call::run([&] { return Group::from_exchange(rank, size, through_python); });
+}
+
+Group group_from_exchange(int rank, int size, nb::callable function) {
+  const Group::Exchange exchange = through_python(std::move(function));
+  return Call::run([&] { return Group::from_exchange(rank, size, exchange); });
+}
+
+Group group_from_early_exchange(int rank, int size, nb::callable exchange, nb::callable start,
+                                nb::callable has_received) {
+  const auto ask = [function = share(std::move(has_received))](Bytes room) {
+    const auto address = reinterpret_cast<std::uintptr_t>(room.data());
+    bool answer = false;
+    Call::back([&] { answer = nb::cast<bool>(call_python(*function, address)); });
+    return answer;
+  };
+  const auto links = exchange_links(rank, size, through_python(std::move(exchange)),
+                                    EarlyExchange{through_python(std::move(start)), ask});
+  return Call::run([&] { return size == 1 ? Group::alone() : Group(open_links(links, {})); });
 }
 
 // As with a collective of the script's own, the run's master holds the deadlines.
@@ -49,6 +70,7 @@ void bind_group(nb::module_& module) {
       .def_static("alone", &Group::alone)
       .def_static("from_launcher", [] { return Call::run([] { return Group::from_launcher(); }); })
       .def_static("from_exchange", &group_from_exchange)
+      .def_static("from_early_exchange", &group_from_early_exchange)
       .def_prop_ro("rank", &Group::rank)
       .def_prop_ro("size", &Group::size)
       .def_prop_ro("local_rank", &Group::local_rank)
@@ -93,12 +115,39 @@ void long_work(const RunHandle& handle, const std::string& what, nb::handle limi
 nb::object next_lane(const RunHandle& handle) {
   const std::optional<Lane> lane = handle.call([](Run& run) { return run.next_lane(); });
   if (!lane) return nb::none();
-  return nb::make_tuple(lane->index, reinterpret_cast<std::uintptr_t>(lane->data));
+  return nb::make_tuple(lane->index, reinterpret_cast<std::uintptr_t>(lane->data), lane->accumulate,
+                        LaneAccess::sends_early(*handle.get()));
+}
+
+// The array outlives the run, as a parameter's `grad` does.
+auto lend_sum(const RunHandle& handle, std::uintptr_t address, std::size_t count) {
+  using Memory = std::shared_ptr<void>;
+  const nb::capsule owner(new Memory(LaneAccess::memory(*handle.get())),
+                          [](void* memory) noexcept { delete static_cast<Memory*>(memory); });
+  return nb::ndarray<nb::numpy, float>(pointer_to(address), {count}, owner);
+}
+
+void spread(const RunHandle& handle, const nb::list& rows) {
+  std::vector<InPlaceSum::Piece> pieces;
+  for (const nb::handle row : rows) {
+    auto* const bytes = static_cast<std::byte*>(pointer_to(nb::cast<std::uintptr_t>(row[2])));
+    pieces.push_back({nb::cast<int>(row[0]),
+                      nb::cast<std::size_t>(row[1]),
+                      {bytes, nb::cast<std::size_t>(row[3])}});
+  }
+  handle.call([&](Run& run) { LaneAccess::spread(run, pieces); });
+}
+
+void write_lane_at(std::uintptr_t buffer, std::size_t count, std::uintptr_t values, double weight,
+                   bool accumulate) {
+  write_lane({static_cast<float*>(pointer_to(buffer)), count},
+             static_cast<const float*>(pointer_to(values)), static_cast<float>(weight), accumulate);
 }
 
 nb::object fail(const RunHandle& handle, int code, const std::string& message) {
-  const Error failure =
-      handle.call([&](Run& run) { return run.fail({static_cast<ErrorCode>(code), message}); });
+  const Error failure = handle.call([&](Run& run) {
+    return run.fail({static_cast<ErrorCode>(code), message});
+  });
   return nb::make_tuple(static_cast<int>(failure.code()), bytes_of(failure.what()));
 }
 
@@ -106,6 +155,7 @@ nb::object fail(const RunHandle& handle, int code, const std::string& message) {
 
 void bind_running(nb::module_& module) {
   bind_group(module);
+  module.def("write_lane", &write_lane_at);
   using Self = const RunHandle&;
   nb::class_<RunHandle>(module, "Run")
       .def("__init__",
@@ -140,6 +190,12 @@ void bind_running(nb::module_& module) {
       .def("keep_going", [](Self self) { return self.get()->keep_going(); })
       .def("published_step", [](Self self) { return self.get()->published_step(); })
       .def("next_lane", &next_lane)
+      .def("gradient_ready",
+           [](Self self, std::size_t from) {
+             self.call([&](Run& run) { run.gradient_ready(from); });
+           })
+      .def("lend_sum", &lend_sum)
+      .def("spread", &spread)
       .def("reduce",
            [](Self self) {
              return self.call(

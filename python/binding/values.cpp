@@ -114,6 +114,7 @@ RunOptions run_options_of(const nb::dict& options) {
   take(options, "lanes", run.gradients.lanes);
   run.gradients.device = device_of(gpu);
   run.gradients.clear = false;
+  run.gradients.in_place = gpu < 0;
   return run;
 }
 

@@ -6,7 +6,6 @@ import re
 import secrets
 import socket
 import time
-from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -14,8 +13,6 @@ from typing import Any
 from . import _core
 from ._errors import InvalidError, RankFailedError, UnsupportedError
 
-# The master holds the real deadlines, and knows about declared work.
-_EXCHANGE_TIMEOUT = timedelta(days=7)
 _LOOPBACK = re.compile(r"localhost$|127\.|::1$")
 
 
@@ -31,24 +28,16 @@ def open_group(timeout: timedelta) -> _core.Group:
     distributed: Any = torch.distributed
     store, rank, size = meet(distributed, timeout)
 
-    def begin(operation: Any, transfers: "_core.Transfers") -> Iterator[Any]:
-        tags: Counter[int] = Counter()
-        for peer, view in transfers:
-            tags[peer] += 1
-            yield operation([torch.frombuffer(view, dtype=torch.uint8)], peer, tags[peer])
-
-    def exchange(sends: "_core.Transfers", receives: "_core.Transfers") -> None:
-        try:
-            for work in [*begin(gloo.recv, receives), *begin(gloo.send, sends)]:
-                work.wait(_EXCHANGE_TIMEOUT)
-        except RuntimeError as error:
-            raise RankFailedError(f"rank {rank} lost its connection to another: {error}") from error
+    from ._gloo_transfers import Transfers
 
     try:
         # Otherwise every rank connects to every other, with a descriptor for each.
         with chosen_interface(), _set_by_default("TORCH_GLOO_LAZY_INIT", "1"):
             gloo = distributed.ProcessGroupGloo(store, rank, size, timeout)
-        return _core.Group.from_exchange(rank, size, exchange)
+        moves = Transfers(gloo)
+        return _core.Group.from_early_exchange(
+            rank, size, moves.finish, moves.start, moves.has_come
+        )
     except (RuntimeError, RankFailedError) as error:
         raise RankFailedError(
             f"rank {rank}, on {socket.gethostname()}, met the others but could not connect to them "

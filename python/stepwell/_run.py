@@ -5,7 +5,7 @@ import fnmatch
 import json
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from types import TracebackType
 from typing import Literal, Self, SupportsFloat
@@ -124,6 +124,7 @@ class Run:
         self._metadata: dict[str, str] = {}
         self._side_files: dict[str, bytes] = {}
         self._must_track: list[Batches] = []
+        self._before_start: list[Callable[[], None]] = []
         self._config = None if config is None else self._remember(config, _listed(may_change))
 
         _group.stand_by()
@@ -218,6 +219,8 @@ class Run:
             if not self._jax_processes:
                 _group.check_late_jax(self._group, self._location)
             options = self._options | self._late_options()
+            while self._before_start:
+                self._before_start.pop()()
             if earlier := _process.left_open(self._location):
                 earlier._give_way()
             self._core = core = _core.Run(self._group, options)

@@ -93,10 +93,12 @@ TEST(Launcher, ABatchShellOrASingleTaskIsAlone) {
 }
 
 TEST(Launcher, TasksThatCannotMeetAreRefused) {
-  EXPECT_TRUE(throws(ErrorCode::kInvalid, {"3 tasks", "--mpi=pmix"},
-                     [] { return launcher_for({{"SLURM_STEP_NUM_TASKS", "3"}}); }));
-  EXPECT_TRUE(throws(ErrorCode::kInvalid, {"PMI_SIZE", "many"},
-                     [] { return launcher_for({{"PMI_SIZE", "many"}}); }));
+  EXPECT_TRUE(throws(ErrorCode::kInvalid, {"3 tasks", "--mpi=pmix"}, [] {
+    return launcher_for({{"SLURM_STEP_NUM_TASKS", "3"}});
+  }));
+  EXPECT_TRUE(throws(ErrorCode::kInvalid, {"PMI_SIZE", "many"}, [] {
+    return launcher_for({{"PMI_SIZE", "many"}});
+  }));
 }
 
 TEST(Launcher, MpiMustSeeTheJobThatWasStarted) {
@@ -142,10 +144,12 @@ TEST(LaneTree, BuffersGrowWithTheLogarithmOfARanksLanes) {
         const int log_plus_one = static_cast<int>(std::bit_width<unsigned>(end - begin));
         ASSERT_LE(buffers, begin == 0 ? log_plus_one : 2 * log_plus_one);
         ASSERT_LE(buffers, most_buffers(lanes));
+        ASSERT_LE(schedule_lanes_in_place(lanes, {begin, end}).buffers, buffers);
       }
     }
   }
   EXPECT_EQ(schedule_lanes(1024, {512, 768}).buffers, 9);
+  EXPECT_EQ(schedule_lanes_in_place(1024, {512, 768}).buffers, 8);
 }
 
 TEST(TreeAdder, GivesTheSameBitsFromAnyTilingOfTheTree) {

@@ -151,7 +151,8 @@ void compute_backwards(GradientSum& sum, int step, bool late) {
       if (late) std::this_thread::sleep_for(1ms);
       const std::size_t begin = end - std::min(end, kPiece);
       for (std::size_t i = begin; i < end; ++i) {
-        lane->gradient[i] = test::lane_value(step, lane->index, i);
+        const float before = lane->accumulate ? lane->gradient[i] : 0.0F;
+        lane->gradient[i] = before + test::lane_value(step, lane->index, i);
       }
       sum.ready(begin);
     }
@@ -194,6 +195,46 @@ TEST_P(CpuSums, ARanksBucketsArriveBeforeItFinishes) {
   if (rank != 0) (void)group->all_gather("", soon);
   sum->sliced()->gather_slices(soon);
   EXPECT_TRUE(same_bits(result, tree_sum(0, 0, 8, result.size())));
+}
+
+TEST_P(CpuSums, InPlaceItIsTheSameTree) {
+  for (const auto& [lanes, count] : {std::pair(1, 100UL), {2, 1}, {7, 65}, {8, 23456}, {37, 300}}) {
+    const GradientOptions options{
+        .count = count, .lanes = lanes, .clear = lanes == 7, .in_place = true};
+    check_steps(*group->make_sum(options, poll), options, lanes, 6);
+  }
+}
+
+TEST_P(CpuSums, InPlaceResultsComeEarlyAndAreEachRanksOwn) {
+  const GradientOptions options{
+      .count = 330'003UL * ranks, .lanes = 6, .clear = false, .in_place = true};
+  auto sum = group->make_sum(options, poll);
+  std::mt19937 random(1);
+  std::span<const float> result;
+  for (int step = 0; step < 5; ++step) {
+    std::fill_n(const_cast<float*>(result.data()), result.size(), 1.0F);
+    sum->begin_step(step < 2 ? even_split(ranks, 6) : random_split(random, ranks, 6), poll);
+    compute_backwards(*sum, step, rank == step % ranks);
+    result = sum->finish(poll);
+    EXPECT_TRUE(same_bits(result, tree_sum(step, 0, 6, options.count))) << "step " << step;
+  }
+  const std::shared_ptr<void> memory = sum->in_place()->memory();
+  sum.reset();
+  EXPECT_TRUE(same_bits(result, tree_sum(4, 0, 6, options.count)));
+}
+
+TEST_P(CpuSums, PiecesReachAllRanksFromTheirOwners) {
+  const auto sum = group->make_sum({.count = 70'000, .in_place = true}, poll);
+  const auto text_of = [](int number) { return std::string(1 + (6007 * number), 'a') + "z"; };
+  std::vector<std::string> texts(7);
+  std::vector<InPlaceSum::Piece> pieces;
+  for (int number = 0; number < 7; ++number) {
+    std::string& text = texts[number] = text_of(number);
+    if (number % ranks != rank) std::ranges::fill(text, '?');
+    pieces.push_back({number % ranks, 10'000UL * number, std::as_writable_bytes(std::span(text))});
+  }
+  sum->in_place()->spread(pieces, poll);
+  for (int number = 0; number < 7; ++number) EXPECT_TRUE(texts[number] == text_of(number));
 }
 
 TEST_P(Transport, TheFastSumIsCloseWithOneBuffer) {

@@ -57,12 +57,23 @@ void MpiChannel::check_in_step() const {
               "the job again");
 }
 
+bool MpiChannel::is_done(Request& request) {
+  bool done = false;
+  library_.call(request.what, [&](const MpiApi& api) { return api.test(request.handle, done); });
+  return done;
+}
+
+void MpiChannel::progress() {
+  call("send gradients", [](const MpiApi& api, MpiHandle comm) { return api.progress(comm); });
+  // One call takes in one message at most.
+  for (int idle = 0; !pending_.empty() && idle < kIdleCallsBeforeSleep;) {
+    idle = is_done(pending_.front()) ? 0 : idle + 1;
+    if (idle == 0) pending_.pop_front();
+  }
+}
+
 void MpiChannel::wait_for(Request& request, const Poll& poll) {
-  const auto test = [&] {
-    bool done = false;
-    library_.call(request.what, [&](const MpiApi& api) { return api.test(request.handle, done); });
-    return done;
-  };
+  const auto test = [&] { return is_done(request); };
   if (test()) return;
   const Patience patience(crowded_);
   while (!test()) {

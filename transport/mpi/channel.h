@@ -42,9 +42,15 @@ class MpiChannel {
     MpiHandle request;
     library_.call(what, [&](const MpiApi& api) { return action(api, comm_, request); });
     pending_.push_back({request, what});
+    ++started_;
   }
 
   void wait(const Poll& poll);
+
+  // Moves what can be moved without waiting. Requests count as finished in the order of starting.
+  void progress();
+  [[nodiscard]] std::size_t started() const { return started_; }
+  [[nodiscard]] std::size_t finished() const { return started_ - pending_.size(); }
 
   // Keeps `memory` for good if a request is unfinished.
   void abandon(std::shared_ptr<void> memory) noexcept;
@@ -56,6 +62,7 @@ class MpiChannel {
   };
 
   void check_in_step() const;
+  [[nodiscard]] bool is_done(Request& request);
   void wait_for(Request& request, const Poll& poll);
   void wait_holding(std::shared_ptr<void> memory, const Poll& poll);
   [[nodiscard]] std::string broadcast_bytes(std::string bytes, const Poll& poll);
@@ -69,6 +76,7 @@ class MpiChannel {
   int size_ = 0;
   bool crowded_ = true;
   std::deque<Request> pending_;
+  std::size_t started_ = 0;
   bool given_up_ = false;
 };
 

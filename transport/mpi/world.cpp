@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <map>
 
 #include "base/bytes.h"
 #include "base/error.h"
@@ -54,13 +55,19 @@ class MpiNetwork final : public Network {
                         return api.receive(comm, piece, count, from, request);
                       });
     });
+    last_requests_[values.data()] = channel_->started();
   }
 
-  void wait(const Poll& poll) override { channel_->wait(poll); }
+  void wait(const Poll& poll) override {
+    channel_->wait(poll);
+    last_requests_.clear();
+  }
 
-  void progress() override {
-    channel_->call("send gradients",
-                   [](const MpiApi& api, MpiHandle comm) { return api.progress(comm); });
+  void progress() override { channel_->progress(); }
+
+  [[nodiscard]] bool has_received(std::span<const float> room, int /*from*/) const override {
+    const auto last = last_requests_.find(room.data());
+    return last == last_requests_.end() || last->second <= channel_->finished();
   }
 
   void all_reduce(std::span<float> values, const Poll& poll) override {
@@ -92,6 +99,7 @@ class MpiNetwork final : public Network {
 
   std::shared_ptr<MpiChannel> channel_;
   std::shared_ptr<void> right_to_block_;
+  std::map<const float*, std::size_t> last_requests_;  // of the receives, by their room
 };
 
 class MpiCommunicator final : public Communicator {

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 
 #include "base/error.h"
 #include "base/page_buffer.h"
@@ -9,6 +10,12 @@
 
 namespace stepwell {
 namespace {
+
+// A bucket's result leaves with the bucket this many later, so that the link is never idle.
+constexpr std::size_t kBucketsAhead = 2;
+
+// Floats of a result that are still in the cache when the neighbours get their copies.
+constexpr std::size_t kFloatsAtATime = 8192;
 
 // All that a transfer may point into.
 struct Workspace {
@@ -31,7 +38,10 @@ struct SumInPlace {
 // that it carries of buckets which its whole host has closed. Between them it touches only the
 // slices that it owns or carries, in all buffers of its host and in the result. After the second,
 // all read the result, which nobody writes until all are past the next first.
-class ExactSum final : public GradientSum, public SlicedSum {
+//
+// In place, each rank's first buffer is its result. Whoever owns or carries a slice writes it into
+// all of those, as soon as the host has closed its bucket.
+class ExactSum final : public GradientSum, public SlicedSum, public InPlaceSum {
  public:
   ExactSum(const GradientOptions& options, Placement place, HostMemory memory,
            std::unique_ptr<Network> network)
@@ -40,7 +50,7 @@ class ExactSum final : public GradientSum, public SlicedSum {
         layout_(options, place_),
         workspace_(std::make_shared<Workspace>(Workspace{std::move(memory), {}})),
         network_(std::move(network)),
-        local_rank_(std::ranges::find(neighbours(), place_.rank) - neighbours().begin()),
+        local_rank_(local_rank_of(place_.rank)),
         buckets_(cut_into_buckets(options.count, place_.topology)) {
     STEPWELL_CHECK(workspace_->host.bytes().size() == layout_.total);
     STEPWELL_CHECK(network_ != nullptr || place_.topology.hosts() == 1);
@@ -48,7 +58,8 @@ class ExactSum final : public GradientSum, public SlicedSum {
       const Slice slice = slice_in(bucket, place_.rank);
       if (slice.size > 0) own_slices_.push_back(slice);
     }
-    if (place_.topology.ranks() == 1) {
+    if (place_.topology.ranks() == 1 || options_.in_place) {
+      hold_buffers(1);
       result_ = buffer(local_rank_, 0);
     } else {
       result_ = floats_at(layout_.result_offset);
@@ -62,7 +73,7 @@ class ExactSum final : public GradientSum, public SlicedSum {
 
   void begin_step(const LaneSplit& split, const Poll& /*poll*/) override {
     if (split != split_ || split_.empty()) plan(split);
-    next_turn_ = closed_ = sent_ = 0;
+    next_turn_ = closed_ = stage_ = awaited_ = 0;
     in_step_ = true;
   }
 
@@ -71,34 +82,33 @@ class ExactSum final : public GradientSum, public SlicedSum {
     if (next_turn_ == turns_.size()) return std::nullopt;
     Turn& turn = turns_[next_turn_++];
     for (SumInPlace& merge : turn.merges) merge.run({0, options_.count});
-    if (options_.clear) std::ranges::fill(turn.lane.gradient, 0.0F);
+    if (turn.clears) std::ranges::fill(turn.lane.gradient, 0.0F);
     return turn.lane;
   }
 
   void ready(std::size_t from) override {
-    if (!network_ || next_turn_ < turns_.size()) return;
+    if (!sends_early()) return;
     close_buckets(from);
-    send_closed_buckets();
-    network_->progress();
+    keep_sending();
   }
 
   std::span<const float> finish(const Poll& poll) override {
+    if (options_.in_place) return finish_in_place(poll);
     const std::span<const float> result = finish_own_slices(poll);
     gather_slices(poll);
     return result;
   }
 
-  SlicedSum* sliced() override { return place_.topology.ranks() > 1 ? this : nullptr; }
+  SlicedSum* sliced() override {
+    return place_.topology.ranks() > 1 && !options_.in_place ? this : nullptr;
+  }
 
   [[nodiscard]] const std::vector<Slice>& own_slices() const override { return own_slices_; }
 
   std::span<float> finish_own_slices(const Poll& poll) override {
-    STEPWELL_CHECK(in_step_ && next_turn_ == turns_.size());
-    in_step_ = false;
-    close_buckets(0);
-    meet_neighbours(poll);
+    end_lanes(poll);
     if (network_) {
-      send_closed_buckets();
+      start_stages();
       network_->wait(poll);
     }
     for (Root& root : roots_) root.adder.add(0, root.slice.size, result_ + root.slice.begin);
@@ -106,15 +116,56 @@ class ExactSum final : public GradientSum, public SlicedSum {
   }
 
   void gather_slices(const Poll& poll) override {
-    if (network_) exchange_results(poll);
+    if (network_) {
+      for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) receive_results(bucket);
+      for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) send_result(bucket);
+      network_->wait(poll);
+    }
+    end_step(poll);
+  }
+
+  InPlaceSum* in_place() override { return options_.in_place ? this : nullptr; }
+
+  [[nodiscard]] bool sends_early() const override {
+    return network_ && next_turn_ == turns_.size();
+  }
+
+  [[nodiscard]] std::shared_ptr<void> memory() const override { return workspace_; }
+
+  void spread(std::span<const Piece> pieces, const Poll& poll) override {
+    const Topology& topology = place_.topology;
+    const int home = topology.host_of(place_.rank);
+    const auto carrier_of = [&](const Piece& piece) {
+      const bool near = topology.host_of(piece.owner) == home;
+      return near ? piece.owner : topology.contact(home, piece.owner);
+    };
+    for (const Piece& piece : pieces) {
+      const std::span room(result_ + piece.begin, divide_up(piece.bytes.size(), sizeof(float)));
+      STEPWELL_CHECK(!in_step_ && piece.begin + room.size() <= options_.count);
+      if (piece.owner == place_.rank) {
+        std::memcpy(room.data(), piece.bytes.data(), piece.bytes.size());
+        for (int host = 0; host < topology.hosts(); ++host) {
+          if (host != home) network_->send(room, topology.contact(host, place_.rank));
+        }
+      } else if (carrier_of(piece) == place_.rank) {
+        network_->receive(room, piece.owner);
+      }
+    }
+    if (network_) network_->wait(poll);
     meet_neighbours(poll);
-    closed_before_ += buckets_.size();
+    for (const Piece& piece : pieces) {
+      if (piece.owner == place_.rank) continue;
+      const float* const room = buffer(local_rank_of(carrier_of(piece)), 0) + piece.begin;
+      std::memcpy(piece.bytes.data(), room, piece.bytes.size());
+    }
+    meet_neighbours(poll);
   }
 
  private:
   struct Turn {
     std::vector<SumInPlace> merges;
     Lane lane;
+    bool clears = false;
   };
 
   // One of the partial sums in this host's buffers.
@@ -123,13 +174,18 @@ class ExactSum final : public GradientSum, public SlicedSum {
     float* values;
   };
 
-  // Finishes the tree for one of this rank's slices.
+  // Finishes the tree for this rank's slice of one bucket.
   struct Root {
     Slice slice;
     TreeAdder adder;
+    std::vector<std::pair<std::span<float>, int>> arrivals;  // in the inbox, and from whom
   };
 
   const std::vector<int>& neighbours() const { return place_.topology.neighbours(place_.rank); }
+
+  std::size_t local_rank_of(int rank) const {
+    return std::ranges::find(neighbours(), rank) - neighbours().begin();
+  }
 
   Slice slice_in(std::size_t bucket, int rank) const {
     const Slice slice = slice_of(buckets_[bucket].size, place_.topology.ranks(), rank);
@@ -170,7 +226,10 @@ class ExactSum final : public GradientSum, public SlicedSum {
     std::vector<Part> parts;
     for (std::size_t local = 0; local < neighbours().size(); ++local) {
       const int rank = neighbours()[local];
-      LaneSchedule schedule = schedule_lanes(options_.lanes, {split[rank], split[rank + 1]});
+      // An audit needs a lane's gradient by itself.
+      const auto schedule_of =
+          options_.in_place && options_.audit_steps == 0 ? schedule_lanes_in_place : schedule_lanes;
+      LaneSchedule schedule = schedule_of(options_.lanes, {split[rank], split[rank + 1]});
       // Reading another core's cache costs more than one more pass over a rank's own. Without
       // neighbours, the last merges join the passes that follow.
       std::vector<Merge> last_merges;
@@ -188,12 +247,13 @@ class ExactSum final : public GradientSum, public SlicedSum {
   }
 
   void plan_turns(const LaneSchedule& schedule) {
-    hold_buffers(schedule.buffers);
+    hold_buffers(std::max(schedule.buffers, options_.in_place ? 1 : 0));
     turns_.clear();
     for (const LaneSchedule::Turn& planned : schedule.turns) {
       Turn& turn = turns_.emplace_back();
-      turn.lane = {
-          planned.lane, {buffer(local_rank_, planned.buffer), options_.count}, options_.clear};
+      const std::span gradient(buffer(local_rank_, planned.buffer), options_.count);
+      turn.lane = {planned.lane, gradient, options_.clear || planned.adds};
+      turn.clears = options_.clear && !planned.adds;
       turn.merges = plan_merges(planned.merges);
     }
   }
@@ -229,18 +289,19 @@ class ExactSum final : public GradientSum, public SlicedSum {
     }
     auto* inbox = reinterpret_cast<float*>(workspace_->inbox.bytes().data());
     roots_.clear();
-    arrivals_.clear();
-    for (const Slice slice : std::vector(own_slices_.rbegin(), own_slices_.rend())) {
+    for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
+      const Slice slice = slice_in(bucket, place_.rank);
+      std::vector<std::pair<std::span<float>, int>> arrivals;
       std::vector<TreeAdder::Input> inputs;
       inputs.reserve(parts.size() + traffic_.incoming.size());
       for (const Part& part : parts) inputs.push_back({part.lanes, part.values + slice.begin});
       for (const auto& [lanes, from] : traffic_.incoming) {
         inputs.push_back({lanes, inbox});
-        arrivals_.emplace_back(std::span(inbox, slice.size), from);
+        if (slice.size > 0) arrivals.emplace_back(std::span(inbox, slice.size), from);
         inbox += slice.size;
       }
       std::ranges::sort(inputs, {}, [](const auto& input) { return input.lanes.begin; });
-      roots_.push_back({slice, TreeAdder({0, options_.lanes}, inputs)});
+      roots_.push_back({slice, TreeAdder({0, options_.lanes}, inputs), std::move(arrivals)});
     }
   }
 
@@ -249,10 +310,21 @@ class ExactSum final : public GradientSum, public SlicedSum {
     if (ranks == 1) return;
     auto* barrier = reinterpret_cast<HostBarrier*>(workspace_->host.bytes().data());
     barrier->arrive_and_wait(ranks, place_.crowded, [&] {
-      if (network_) send_closed_buckets();
-      if (network_) network_->progress();
+      if (network_) keep_sending();
       if (poll) poll();
     });
+  }
+
+  void end_lanes(const Poll& poll) {
+    STEPWELL_CHECK(in_step_ && next_turn_ == turns_.size());
+    in_step_ = false;
+    close_buckets(0);
+    meet_neighbours(poll);
+  }
+
+  void end_step(const Poll& poll) {
+    meet_neighbours(poll);
+    closed_before_ += buckets_.size();
   }
 
   // This rank adds nothing more to the buckets from element `from` on.
@@ -260,43 +332,112 @@ class ExactSum final : public GradientSum, public SlicedSum {
     for (; closed_ < buckets_.size() && buckets_[closed_].begin >= from; ++closed_) {
       for (SumInPlace& merge : last_merges_) merge.run(buckets_[closed_]);
       if (!network_) continue;
-      if (closed_ == 0) {
-        for (const auto& [room, sender] : arrivals_) network_->receive(room, sender);
+      if (closed_ == 0 && !options_.in_place) {
+        for (const Root& root : roots_) receive_parts(root);
       }
       if (layout_.local_ranks > 1) closed_by(local_rank_).store(closed_before_ + closed_ + 1);
     }
   }
 
-  void send_closed_buckets() {
-    const auto closed_by_host = [&] {
-      for (std::size_t local = 0; local < layout_.local_ranks; ++local) {
-        if (local != local_rank_ && closed_by(local).load() <= closed_before_ + sent_) return false;
-      }
-      return true;
+  bool is_closed_by_host(std::size_t bucket) const {
+    for (std::size_t local = 0; local < layout_.local_ranks; ++local) {
+      if (local != local_rank_ && closed_by(local).load() <= closed_before_ + bucket) return false;
+    }
+    return bucket < closed_;
+  }
+
+  bool has_parts(std::size_t bucket) const {
+    const auto has_come = [&](const auto& arrival) {
+      return network_->has_received(arrival.first, arrival.second);
     };
-    for (; sent_ < closed_ && closed_by_host(); ++sent_) {
-      for (const int owner : traffic_.owners) {
-        for (SumInPlace& subtree : outgoing_) {
-          network_->send(subtree.run(slice_in(sent_, owner)), owner);
-        }
+    // Without any, it must keep to the waits of the others.
+    const auto& arrivals = roots_[bucket].arrivals;
+    return bucket < awaited_ || (!arrivals.empty() && std::ranges::all_of(arrivals, has_come));
+  }
+
+  // Stage n sends bucket n to its owners and, in place, an earlier bucket's result back. All ranks
+  // go through the stages in order, so their transfers match. Returns whether all have started.
+  bool start_stages() {
+    const std::size_t ahead = options_.in_place ? std::min(kBucketsAhead, buckets_.size()) : 0;
+    for (; stage_ < buckets_.size() + ahead; ++stage_) {
+      const bool sends = stage_ < buckets_.size();
+      const bool answers = options_.in_place && stage_ >= ahead;
+      if (sends && !is_closed_by_host(stage_)) return false;
+      if (answers && !has_parts(stage_ - ahead)) return false;
+      if (sends && options_.in_place) receive_parts(roots_[stage_]);
+      if (sends) send_parts(stage_);
+      if (!answers) continue;
+      finish_for_host(roots_[stage_ - ahead]);
+      // They replace parts that their owners must have had in order to answer.
+      receive_results(stage_ - ahead);
+      send_result(stage_ - ahead);
+    }
+    return true;
+  }
+
+  void keep_sending() {
+    if (options_.in_place) network_->progress();
+    start_stages();
+    network_->progress();
+  }
+
+  void receive_parts(const Root& root) {
+    for (const auto& [room, sender] : root.arrivals) network_->receive(room, sender);
+  }
+
+  void send_parts(std::size_t bucket) {
+    for (const int owner : traffic_.owners) {
+      for (SumInPlace& subtree : outgoing_) {
+        network_->send(subtree.run(slice_in(bucket, owner)), owner);
       }
     }
   }
 
-  void exchange_results(const Poll& poll) {
-    const auto result_of = [&](std::size_t bucket, int owner) {
-      const Slice slice = slice_in(bucket, owner);
-      return std::span(result_ + slice.begin, slice.size);
-    };
-    for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
-      for (const int owner : traffic_.owners) network_->receive(result_of(bucket, owner), owner);
+  std::span<float> result_of(std::size_t bucket, int owner) const {
+    const Slice slice = slice_in(bucket, owner);
+    return {result_ + slice.begin, slice.size};
+  }
+
+  void receive_results(std::size_t bucket) {
+    for (const int owner : traffic_.owners) network_->receive(result_of(bucket, owner), owner);
+  }
+
+  void send_result(std::size_t bucket) {
+    for (const int contact : traffic_.contacts) {
+      network_->send(result_of(bucket, place_.rank), contact);
     }
-    for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
-      for (const int contact : traffic_.contacts) {
-        network_->send(result_of(bucket, place_.rank), contact);
+  }
+
+  void copy_to_neighbours(Slice slice) const {
+    for (std::size_t local = 0; local < layout_.local_ranks; ++local) {
+      if (local == local_rank_) continue;
+      std::copy_n(result_ + slice.begin, slice.size, buffer(local, 0) + slice.begin);
+    }
+  }
+
+  void finish_for_host(Root& root) {
+    for (std::size_t done = 0; done < root.slice.size; done += kFloatsAtATime) {
+      const Slice part{root.slice.begin + done, std::min(kFloatsAtATime, root.slice.size - done)};
+      root.adder.add(done, part.size, result_ + part.begin);
+      copy_to_neighbours(part);
+    }
+  }
+
+  std::span<const float> finish_in_place(const Poll& poll) {
+    end_lanes(poll);
+    if (network_) {
+      for (bool last = false; !last; awaited_ = stage_) {
+        last = start_stages();
+        network_->wait(poll);
       }
+      for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
+        for (const int owner : traffic_.owners) copy_to_neighbours(slice_in(bucket, owner));
+      }
+    } else {
+      for (Root& root : roots_) finish_for_host(root);
     }
-    network_->wait(poll);
+    end_step(poll);
+    return {result_, options_.count};
   }
 
   const GradientOptions options_;
@@ -317,11 +458,11 @@ class ExactSum final : public GradientSum, public SlicedSum {
   SumPlan traffic_;
   std::vector<SumInPlace> outgoing_;
   std::vector<Root> roots_;
-  std::vector<std::pair<std::span<float>, int>> arrivals_;  // in the inbox, and from whom
 
   std::size_t next_turn_ = 0;
   std::size_t closed_ = 0;  // buckets, in this step
-  std::size_t sent_ = 0;
+  std::size_t stage_ = 0;
+  std::size_t awaited_ = 0;  // stages
   std::uint64_t closed_before_ = 0;
   bool in_step_ = false;
 };

@@ -75,6 +75,23 @@ LaneSchedule schedule_lanes(int lanes, LaneRange mine) {
   return schedule;
 }
 
+LaneSchedule schedule_lanes_in_place(int lanes, LaneRange mine) {
+  LaneSchedule schedule;
+  std::vector<PartialSum>& held = schedule.left;
+  for (int lane = mine.begin; lane < mine.end; ++lane) {
+    LaneSchedule::Turn& turn = schedule.turns.emplace_back();
+    turn.merges = merge_all(lanes, held);
+    turn.lane = lane;
+    turn.adds =
+        !held.empty() && subtrees_within(lanes, {held.back().lanes.begin, lane + 1}).size() == 1;
+    if (!turn.adds) held.push_back({{lane, lane}, static_cast<int>(held.size())});
+    ++held.back().lanes.end;
+    turn.buffer = held.back().buffer;
+    schedule.buffers = std::max(schedule.buffers, turn.buffer + 1);
+  }
+  return schedule;
+}
+
 int most_buffers(int lanes) {
   // A range has at most two subtrees on each level.
   return std::min(lanes, 2 * static_cast<int>(std::bit_width(static_cast<unsigned>(lanes))));

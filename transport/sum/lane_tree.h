@@ -43,6 +43,7 @@ struct LaneSchedule {
     std::vector<Merge> merges;  // first
     int lane = 0;
     int buffer = 0;
+    bool adds = false;  // to the partial sum that the buffer holds
   };
   std::vector<Turn> turns;
   std::vector<PartialSum> left;  // after the last turn, in lane order
@@ -50,6 +51,9 @@ struct LaneSchedule {
 };
 
 [[nodiscard]] LaneSchedule schedule_lanes(int lanes, LaneRange mine);
+
+// With one buffer fewer, as a lane that is a right child is added straight to its sibling.
+[[nodiscard]] LaneSchedule schedule_lanes_in_place(int lanes, LaneRange mine);
 
 // Merges all of `held` that can be merged, and leaves the results there.
 [[nodiscard]] std::vector<Merge> merge_all(int lanes, std::vector<PartialSum>& held);

@@ -25,6 +25,9 @@ class Network {
   // Gives what the library has buffered a chance to leave.
   virtual void progress() = 0;
 
+  // Whether `progress` has seen this receive end. Some networks never tell before a `wait`.
+  [[nodiscard]] virtual bool has_received(std::span<const float> room, int from) const = 0;
+
   // Sums over all ranks in place, in an order of the library's choosing.
   virtual void all_reduce(std::span<float> values, const Poll& poll) = 0;
 

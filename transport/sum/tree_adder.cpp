@@ -94,6 +94,10 @@ class DefaultFloatMode {
 
 #endif
 
+[[gnu::noinline]] void scale(const float* values, float weight, std::span<float> products) {
+  for (std::size_t i = 0; i < products.size(); ++i) products[i] = values[i] * weight;
+}
+
 const TreeAdder::Input* find_input(std::span<const TreeAdder::Input> inputs, LaneRange node) {
   const auto found = std::ranges::lower_bound(
       inputs, node.begin, {}, [](const TreeAdder::Input& input) { return input.lanes.begin; });
@@ -151,6 +155,22 @@ void TreeAdder::add(std::size_t offset, std::size_t count, float* sum) {
       kernel(sources, step.size, &step == &steps_.back() ? sum + done : tile(step.tile),
              std::min(stride, count - done));
     }
+  }
+}
+
+void write_lane(std::span<float> buffer, const float* values, float weight, bool accumulate) {
+  if (!accumulate) {
+    if (values == nullptr) std::ranges::fill(buffer, 0.0F);
+    if (values != nullptr) scale(values, weight, buffer);
+    return;
+  }
+  const auto kernel = widest_kernel();
+  std::array<float, kTile> products{};
+  for (std::size_t done = 0; done < buffer.size(); done += kTile) {
+    const std::size_t count = std::min(kTile, buffer.size() - done);
+    if (values != nullptr) scale(values + done, weight, std::span(products).first(count));
+    const DefaultFloatMode mode;
+    kernel({&buffer[done], products.data()}, 2, &buffer[done], count);
   }
 }
 

@@ -44,4 +44,8 @@ class TreeAdder {
   std::vector<float> scratch_;
 };
 
+// Puts `values` times `weight` into a lane's buffer, or adds that to it as a TreeAdder would.
+// Null stands for zeros.
+void write_lane(std::span<float> buffer, const float* values, float weight, bool accumulate);
+
 }  // namespace stepwell

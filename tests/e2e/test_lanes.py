@@ -1,0 +1,154 @@
+"""`Lanes` on the models and loops that people have. The reference is plain PyTorch."""
+
+import contextlib
+import gc
+import math
+import sys
+
+import pytest
+import stepwell as sw
+import torch
+import torch.nn.functional as F
+from stepwell.torch import Lanes
+from support.cluster import Cluster
+from support.forks import in_fork
+from support.lanes import LOOPS, assert_bits, by_hand, train
+from support.python import ENVIRONMENT, SCRIPTS
+from support.torch_ranks import on_ranks
+from torch import nn
+
+
+def check_loops(folder, names, count):
+    for name in names:
+        assert_bits(train(folder / f"{name}-{count}", name, count), by_hand(name, count), name)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_every_loop_has_the_bits_of_the_tree(tmp_path, ranks):
+    on_ranks(ranks, check_loops, tmp_path, LOOPS, 7)
+
+
+def test_ranks_without_a_lane(tmp_path):
+    on_ranks(3, check_loops, tmp_path, ["plain", "scaler", "tokens"], 2)
+
+
+def check_threads(folder):
+    options = {"width": 300, "threads": 2}
+    assert_bits(train(folder, "plain", 4, **options), by_hand("plain", 4, **options))
+    assert torch.get_num_threads() == 2
+
+
+@pytest.mark.long
+def test_several_threads(tmp_path):
+    on_ranks(2, check_threads, tmp_path)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("network", "hosts"), [("mpi", "n1:2,n2:1"), ("gloo", "n1:1,n2:1")])
+def test_between_hosts_the_sum_overlaps_and_keeps_its_bits(processes, environment, network, hosts):
+    environment |= ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "eth0"}
+    overlapping = ["plain", "two_losses", "checkpointed", "hooked", "changed_late", "tokens"]
+    overlapping += ["plain+audit", "plain+shared"]
+    script = [sys.executable, SCRIPTS / "lanes_on_hosts.py", "runs", network]
+    mpirun = ["mpirun", "--bind-to", "none", "--mca", "plm_rsh_no_tree_spawn", 1, "-H", hosts]
+    job = Cluster(processes).run(*mpirun, *script, *overlapping, "clipped")
+    assert job.stdout.splitlines() == [f"{n} overlaps" for n in overlapping] + ["clipped waits"]
+    assert job.stderr.count("handed out again") == 1
+
+
+@contextlib.contextmanager
+def started(location, model, batches, count=4, **options):
+    with sw.Run(location) as run:
+        lanes = Lanes(run, model, batches, count, **options)
+        run.track(model=model, data=batches)
+        run.restore()
+        yield lanes
+
+
+def check_flushed_sum(location):
+    torch.set_flush_denormal(True)
+    model, least = nn.Linear(1, 1, bias=False), torch.finfo().tiny
+    with started(location, model, sw.Batches(2, 2), 2) as lanes:
+        for lane in lanes:
+            lane.backward(model.weight.sum() * least * (3, -2)[lane.index])
+    assert model.weight.grad.view(torch.int32) == 1 << 22  # half of the least
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_lanes_are_added_alike_in_any_floating_point_mode(location, ranks):
+    on_ranks(ranks, check_flushed_sum, location)
+
+
+def test_tokens_give_the_mean_over_the_batchs_tokens(location):
+    torch.manual_seed(0)
+    model, inputs, labels = nn.Linear(3, 5), torch.randn(8, 6, 3), torch.randint(5, (8, 6))
+    labels[torch.arange(6) >= torch.tensor([[0], [0], [0], [0], [0], [1], [6], [3]])] = -100
+
+    def loss(indices):
+        return F.cross_entropy(model(inputs[indices]).flatten(0, 1), labels[indices].flatten())
+
+    expected = torch.autograd.grad(loss(slice(None)), model.weight)[0]
+    with started(location, model, sw.Batches(8, 8), 8) as lanes:
+        for skips in (False, True):
+            for lane in lanes:
+                tokens = (labels[lane.indices] >= 0).sum()
+                if tokens or not skips:
+                    lane.backward(loss(lane.indices), tokens=tokens)
+            torch.testing.assert_close(model.weight.grad, expected)
+            assert lanes.loss == pytest.approx(loss(slice(None)).item())
+        for lane in lanes:
+            lane.backward(loss(slice(1)), tokens=0)
+        assert math.isnan(lanes.loss) and not model.weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "error"),
+    [
+        (lambda lane: [lane.index or None], "3 of this step's lanes count tokens and 1 do not"),
+        (lambda lane: [3, None], "the same tokens="),
+        (lambda lane: [-1], "a count of 0 or more"),
+        (lambda lane: [math.nan], "a count of 0 or more"),
+    ],
+)
+def test_weights_that_do_not_compare_are_refused(location, tokens, error):
+    model = nn.Linear(1, 1)
+    with (
+        pytest.raises(sw.InvalidError, match=error),
+        started(location, model, sw.Batches(8, 8)) as lanes,
+    ):
+        for lane in lanes:
+            for count in tokens(lane):
+                lane.backward(model.weight.sum(), tokens=count)
+
+
+def one_pass(lanes, model):
+    for lane in lanes:
+        lane.backward(model.weight.sum() * 3)
+
+
+def test_gradients_outlive_the_run_and_are_ordinary_tensors(location):
+    model = nn.Linear(300, 300)
+    with started(location, model, sw.Batches(8, 8)) as lanes:
+        one_pass(lanes, model)
+        model.weight.grad.data = torch.zeros(300, 300)
+        one_pass(lanes, model)
+        model.share_memory()
+        one_pass(lanes, model)
+        row = model.weight.grad[5].numpy()
+        assert model.weight.grad.detach_().untyped_storage().nbytes() == model.weight.nbytes
+        assert in_fork(model.zero_grad, False) == 0
+    del lanes, model
+    gc.collect()
+    assert (row == 3).all()
+
+
+def test_a_model_that_is_converted_later_gets_gradients_that_fit(location):
+    model = nn.Conv2d(4, 4, 3)
+    pattern = torch.arange(144.0).view(4, 4, 3, 3)
+    with started(location, model, sw.Batches(8, 8)) as lanes:
+        for change in ({"memory_format": torch.channels_last}, {"dtype": torch.bfloat16}):
+            model.to(**change)
+            for lane in lanes:
+                lane.backward((model.weight * pattern).sum())
+            assert model.weight.grad.stride() == model.weight.stride()
+            assert_bits(model.weight.grad, pattern.to(model.weight.dtype))
