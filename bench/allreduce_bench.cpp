@@ -63,7 +63,7 @@ class Bench {
   }
 
   void line_up() {
-    mpi_->start("wait", [](const MpiApi& api, MpiHandle comm, MpiHandle& request) {
+    mpi_->start("wait", [](const MpiApi& api, MpiHandle comm, MpiHandle* request) {
       return api.barrier(comm, request);
     });
     mpi_->wait({});
@@ -109,9 +109,9 @@ class Bench {
     const int count = static_cast<int>(values.size());
     const auto all_reduce = [&](const MpiApi& api, MpiHandle comm) {
       if (blocking) return api.blocking_sum(comm, values.data(), count);
-      MpiHandle request;
-      int code = api.sum(comm, values.data(), count, request);
-      for (bool done = false; code == 0 && !done;) code = api.test(request, done);
+      MpiHandle request{};
+      int code = api.sum(comm, values.data(), count, &request);
+      for (int done = 0; code == 0 && done == 0;) code = api.test(&request, &done);
       return code;
     };
     return measure(bytes, [&](Stopwatch& watch) {
@@ -132,7 +132,8 @@ void run_all(const std::vector<std::string>& sizes) {
   const std::optional<Launcher> launcher = find_launcher(environment_variable);
   if (!launcher) throw Error(ErrorCode::kInvalid, "start this with mpirun or srun");
   const Group group = Group::from_launcher();
-  Bench bench(group, MpiLibrary::start(*launcher, std::chrono::minutes(10)));
+  Bench bench(group,
+              MpiLibrary::start(MpiModule::find(), launcher->rank, std::chrono::minutes(10)));
   for (const std::string& size : sizes) bench.report(parse_bytes(size));
 }
 

@@ -6,9 +6,10 @@
 namespace stepwell::cli {
 
 std::vector<Command> all_commands() {
-  return {train_command(),  eval_command(), launch_command(), sweep_command(),  best_command(),
-          watch_command(),  ls_command(),   status_command(), report_command(), verify_command(),
-          export_command(), gc_command(),   cp_command(),     doctor_command()};
+  return {train_command(),  eval_command(),   launch_command(),   sweep_command(),
+          best_command(),   watch_command(),  ls_command(),       status_command(),
+          report_command(), verify_command(), export_command(),   gc_command(),
+          cp_command(),     doctor_command(), build_mpi_command()};
 }
 
 Parameter run_parameter() {

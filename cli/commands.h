@@ -69,6 +69,7 @@ struct Command {
 [[nodiscard]] Command gc_command();
 [[nodiscard]] Command cp_command();
 [[nodiscard]] Command doctor_command();
+[[nodiscard]] Command build_mpi_command();
 
 // In the order that help lists them. Results go out through print_result (cli/output.h).
 [[nodiscard]] std::vector<Command> all_commands();

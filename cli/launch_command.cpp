@@ -82,9 +82,11 @@ int launch_job(Arguments arguments) {
 Command launch_command() {
   return {
       .name = "launch",
-      .summary = "Run a job under mpirun or srun, and restart it when it fails",
+      .summary = "Start a job's ranks, and restart them when it fails",
       .description =
-          "It uses srun inside a Slurm allocation, and passes options that it does not know on.\n"
+          "It uses srun inside a Slurm allocation, or else mpirun, and passes options that it "
+          "does\n"
+          "not know on. On one host it needs neither.\n"
           "It does not retry exit statuses 2 to 5, and gives up when 3 restarts in a row bring no\n"
           "new checkpoint. TERM, USR1 or Ctrl-C makes all ranks save and exit with 75; a second\n"
           "Ctrl-C kills them.",
@@ -101,7 +103,7 @@ Command launch_command() {
            {Kind::kOption, "--signal", "Another signal that means save and stop", "NAME"},
            {Kind::kOption, "--stop-timeout", "For the ranks to stop (default: 30 min)", "TIME"},
            {Kind::kOption, "--host-timeout", "For a host to answer (default: 30 s)", "TIME"},
-           {Kind::kOption, "--launcher", "mpirun or srun", "NAME"}},
+           {Kind::kOption, "--launcher", "mpirun, srun, or local for neither", "NAME"}},
       .examples = {"stepwell launch -n 4 -- stepwell train config.yaml",
                    "stepwell launch -n 16 --hostfile hosts --min-ranks 8 -x PATH -- ./train"},
       .run = launch_job,

@@ -9,6 +9,7 @@
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "launch/elastic/agent.h"
+#include "launch/local_ranks.h"
 #include "launch/memory/keeper.h"
 
 namespace {
@@ -41,6 +42,9 @@ int main(int argc, char** argv) {
     }
     if (argc == 3 && argv[1] == stepwell::launch::kKeeperCommand) {
       stepwell::launch::run_keeper(argv[2]);
+    }
+    if (argc > 3 && argv[1] == stepwell::launch::kRanksCommand) {
+      return stepwell::launch::run_local_ranks(argv[2], {argv + 3, argv + argc});
     }
     return stepwell::cli::run_command_line(stepwell::cli::all_commands(), {argv + 1, argv + argc});
   } catch (const stepwell::cli::OutputClosed&) {

@@ -149,16 +149,21 @@ void reap_orphans(const std::function<bool(pid_t)>& is_owned) {
   }
 }
 
-void require_program(const std::string& name) {
-  if (name.find('/') != std::string::npos) {
-    if (is_program(name)) return;
-    throw cannot_start(name, access(name.c_str(), F_OK) == 0 ? "it is not an executable file"
-                                                             : "there is no such file");
-  }
+std::string path_of_program(const std::string& name) {
+  if (name.find('/') != std::string::npos) return is_program(name) ? name : "";
   const std::string path = environment_variable("PATH").value_or("");
   std::istringstream folders((path.empty() ? "/bin:/usr/bin" : path) + ":");
   for (std::string folder; std::getline(folders, folder, ':');) {
-    if (is_program(std::filesystem::path(folder) / name)) return;
+    if (const auto file = std::filesystem::path(folder) / name; is_program(file)) return file;
+  }
+  return {};
+}
+
+void require_program(const std::string& name) {
+  if (!path_of_program(name).empty()) return;
+  if (name.find('/') != std::string::npos) {
+    throw cannot_start(name, access(name.c_str(), F_OK) == 0 ? "it is not an executable file"
+                                                             : "there is no such file");
   }
   std::string reason = "it is not in PATH";
   if (name.find(' ') != std::string::npos) reason += "; no shell splits it, so use `sh -c '...'`";

@@ -58,6 +58,9 @@ class Child {
 // Collects processes that have ended and are ours only because we adopted them.
 void reap_orphans(const std::function<bool(pid_t)>& is_owned);
 
+// The program that a shell would start for `name`; empty if there is none.
+[[nodiscard]] std::string path_of_program(const std::string& name);
+
 // Throws kInvalid unless `name` is a program that can be started.
 void require_program(const std::string& name);
 

@@ -68,6 +68,14 @@ void JobReport::read_event(std::string_view json) {
       read_failure({event.value("ranks", std::vector<int>()),
                     event.value("hosts", std::vector<std::string>()), event.value("message", ""),
                     std::clamp(event.value("status", 1), 1, 255), event.value("may_go_on", false)});
+    } else if (kind == "exited") {
+      const int status = event.at("status");
+      const std::vector<int> ranks{event.at("rank").get<int>()};
+      if (status > 128) {
+        lost_ = {ranks, {}, fmt::format("was killed by signal {}", status - 128)};
+      } else {
+        exited_ = {ranks, {}, fmt::format("exited with status {}", status), status};
+      }
     } else if (kind == "exiting") {
       exiting_ = true;
       uncaught_ = uncaught_ || (failure_ && event.value("uncaught", false));
@@ -108,7 +116,9 @@ void JobReport::read_line(std::string_view line) {
   if (line == "srun: forcing job termination") srun_terminated_ = true;
   // Only the first report counts: later ones are of ranks that the launcher itself has ended.
   if (lost_ || exited_) return;
-  if (line.starts_with("srun: ")) {
+  if (line.starts_with("[mpiexec@") && contains(line, "unrecognized argument")) {
+    refused_ = true;
+  } else if (line.starts_with("srun: ")) {
     read_srun_line(line);
   } else {
     read_mpirun_line(trimmed(line));

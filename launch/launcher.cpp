@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 
 #include "base/machine.h"
 #include "base/text.h"
+#include "launch/local_ranks.h"
 
 namespace stepwell::launch {
 namespace {
@@ -57,6 +59,28 @@ Invocation plain_mpirun(const Launcher& launcher, int ranks) {
   return invocation;
 }
 
+std::string host_list(const Placement& placement) {
+  Words hosts;
+  hosts.reserve(placement.hosts.size());
+  for (const Host& host : placement.hosts) {
+    hosts.push_back(fmt::format("{}:{}", host.name, host.slots));
+  }
+  return fmt::format("{}", fmt::join(hosts, ","));
+}
+
+// It binds no rank, and passes the whole environment on.
+Invocation hydra(int ranks, const std::string& hosts) {
+  Invocation invocation{{"mpirun", "-n", std::to_string(ranks)}};
+  if (!hosts.empty()) append(invocation.words, {"-hosts", hosts});
+  return invocation;
+}
+
+Invocation local_ranks(int ranks) {
+  // Read once: the link changes if the program is installed anew under a job.
+  static const std::string program = std::filesystem::read_symlink("/proc/self/exe");
+  return {{program, std::string(kRanksCommand), std::to_string(ranks)}};
+}
+
 Invocation mpirun(const Launcher& launcher, const Placement& placement, const Variables& exported) {
   Invocation invocation = plain_mpirun(launcher, placement.ranks);
   const auto given = [&](std::initializer_list<std::string_view> names) {
@@ -66,13 +90,8 @@ Invocation mpirun(const Launcher& launcher, const Placement& placement, const Va
   if (!given({"bind-to", "map-by", "rankfile", "rf", "cpu-set", "cpu-list"})) {
     append(invocation.words, {"--bind-to", "none"});
   }
-  Words hosts;
-  hosts.reserve(placement.hosts.size());
-  for (const Host& host : placement.hosts) {
-    hosts.push_back(fmt::format("{}:{}", host.name, host.slots));
-  }
-  if (!hosts.empty()) {
-    append(invocation.words, {"--host", fmt::format("{}", fmt::join(hosts, ","))});
+  if (!placement.hosts.empty()) {
+    append(invocation.words, {"--host", host_list(placement)});
   } else if (!given({"oversubscribe", "nooversubscribe", "map-by"})) {
     invocation.words.emplace_back("--oversubscribe");
   }
@@ -88,7 +107,8 @@ Invocation mpirun(const Launcher& launcher, const Placement& placement, const Va
 }
 
 Invocation srun(const Launcher& launcher, const Placement& placement) {
-  Invocation invocation{{"srun", "--mpi=pmix", "--kill-on-bad-exit=1", "--export=ALL"}};
+  Invocation invocation{{"srun", "--kill-on-bad-exit=1", "--export=ALL"}};
+  if (!launcher.mpi_plugin.empty()) invocation.words.push_back("--mpi=" + launcher.mpi_plugin);
   if (launcher.spans_components) return invocation;
   invocation.words.push_back(fmt::format("--ntasks={}", placement.ranks));
   if (!placement.left_out.empty()) {
@@ -113,6 +133,10 @@ bool fits_one_process(Launcher::Kind kind, std::string_view word) {
     return is_setting(word) || among({"prefix", "launch-agent", "tune", "allow-run-as-root", "x",
                                       "wdir", "wd", "path"});
   }
+  if (kind == Launcher::Kind::kHydra) {
+    return name.starts_with("launcher") || name.starts_with("bootstrap") ||
+           name.starts_with("genv") || among({"iface", "localhost", "rmk", "wdir"});
+  }
   if (!word.starts_with("--")) return name.find_first_of("clmnNrwxK") != 0;
   return !name.ends_with("-per-task") && !name.starts_with("ntasks") && !name.ends_with("-bind") &&
          !among({"distribution", "exact", "exclude", "exclusive", "hint", "label", "mpi",
@@ -135,8 +159,10 @@ Words options_that(bool fit, const Launcher& launcher) {
 }
 
 Invocation mpirun_on(const Launcher& launcher, const std::string& host) {
-  Invocation invocation = plain_mpirun(launcher, 1);
-  append(invocation.words, {"--bind-to", "none", "--host", host + ":1"});
+  const bool open_mpi = launcher.kind == Launcher::Kind::kMpirun;
+  Invocation invocation = open_mpi ? plain_mpirun(launcher, 1) : hydra(1, host);
+  if (open_mpi) append(invocation.words, {"--bind-to", "none", "--host", host + ":1"});
+  invocation.environment.insert(launcher.passed_on.begin(), launcher.passed_on.end());
   append(invocation.words, options_that(true, launcher));
   return invocation;
 }
@@ -157,9 +183,12 @@ bool in_allocation() {
 }
 
 Invocation Launcher::job(const Placement& placement, const Variables& exported) const {
-  Invocation invocation =
-      kind == Kind::kSrun ? srun(*this, placement) : mpirun(*this, placement, exported);
+  Invocation invocation = kind == Kind::kSrun    ? srun(*this, placement)
+                          : kind == Kind::kHydra ? hydra(placement.ranks, host_list(placement))
+                          : kind == Kind::kLocal ? local_ranks(placement.ranks)
+                                                 : mpirun(*this, placement, exported);
   invocation.environment.insert(exported.begin(), exported.end());
+  invocation.environment.insert(passed_on.begin(), passed_on.end());
   append(invocation.words, options);
   append(invocation.words, shielded(command));
   return invocation;
@@ -180,6 +209,7 @@ Words Launcher::options_unused_on_host() const { return options_that(false, *thi
 
 Invocation Launcher::probe(const std::string& host) const {
   Invocation invocation = mpirun_on(*this, host);
+  if (kind == Kind::kLocal) invocation.words.clear();
   invocation.words.emplace_back("true");
   return invocation;
 }

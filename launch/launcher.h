@@ -14,9 +14,10 @@ using Variables = std::map<std::string, std::string>;
 // Whether this process runs inside a scheduler's job, whose hosts mpirun takes if it is given none.
 [[nodiscard]] bool in_allocation();
 
-// Writes mpirun's or srun's command line. The user's options and environment win over ours.
+// Writes the command line that starts the ranks. The user's options and environment win over ours.
 struct Launcher {
-  enum class Kind { kMpirun, kSrun };
+  // kMpirun is Open MPI's. kHydra is the mpirun of MPICH, Intel MPI and MVAPICH. kLocal is our own.
+  enum class Kind { kMpirun, kSrun, kHydra, kLocal };
 
   Kind kind = Kind::kMpirun;
   std::vector<std::string> options{};  // the user's own
@@ -24,6 +25,8 @@ struct Launcher {
   bool as_root = false;
   int cores = 1;                  // that this process may use
   bool spans_components = false;  // of a heterogeneous Slurm job
+  std::string mpi_plugin{};       // of srun; empty for the cluster's default
+  Variables passed_on{};  // the user's `-x NAME=VALUE`, where the launcher has no such option
 
   // `exported` reaches every rank.
   [[nodiscard]] Invocation job(const Placement& placement, const Variables& exported) const;

@@ -3,6 +3,7 @@
 #include <stepwell/error.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <set>
 
 #include "base/error.h"
@@ -10,33 +11,73 @@
 #include "base/machine.h"
 #include "base/words.h"
 #include "coordinator/regroup_messages.h"
+#include "launch/elastic/agent_link.h"
 #include "launch/supervisor.h"
+#include "transport/mpi/module.h"
 
 namespace stepwell::launch {
 namespace {
 
 constexpr Duration kSlurmPatience = std::chrono::seconds(60);
 
-Launcher::Kind choose_launcher(const std::optional<std::string>& asked, bool has_hosts) {
+// By its files, since starting it to ask would slow every start.
+Launcher::Kind kind_of_mpirun() {
+  const std::filesystem::path program = std::filesystem::canonical(path_of_program("mpirun"));
+  const bool hydra = program.filename() != "orterun" && program.filename() != "prterun" &&
+                     std::filesystem::exists(program.parent_path() / "mpiexec.hydra");
+  return hydra ? Launcher::Kind::kHydra : Launcher::Kind::kMpirun;
+}
+
+Launcher::Kind choose_launcher(const std::optional<std::string>& asked,
+                               const std::vector<Host>& hosts) {
   const bool in_slurm = environment_variable("SLURM_JOB_ID").has_value();
-  const std::string name = asked.value_or(in_slurm && !has_hosts ? "srun" : "mpirun");
-  if (name != "mpirun" && name != "srun") {
-    throw invalid("--launcher takes mpirun or srun, not '{}'", name);
+  const bool here =
+      hosts.empty() ? !in_allocation() : std::ranges::all_of(hosts, is_this_host, &Host::name);
+  const char* otherwise = here && path_of_program("mpirun").empty() ? "local" : "mpirun";
+  const std::string name = asked.value_or(in_slurm && hosts.empty() ? "srun" : otherwise);
+  if (name == "local") {
+    if (here || hosts.empty()) return Launcher::Kind::kLocal;
+    throw invalid("--launcher local starts ranks on this host only; other hosts need mpirun");
   }
-  if (name == "srun" && (!in_slurm || has_hosts)) {
+  if (name != "mpirun" && name != "srun") {
+    throw invalid("--launcher takes mpirun, srun or local, not '{}'", name);
+  }
+  if (name == "srun" && (!in_slurm || !hosts.empty())) {
     throw invalid("srun needs a Slurm allocation (sbatch or salloc), and takes its hosts from it");
   }
   require_program(name);
-  return name == "srun" ? Launcher::Kind::kSrun : Launcher::Kind::kMpirun;
+  return name == "srun" ? Launcher::Kind::kSrun : kind_of_mpirun();
 }
 
-void require_pmix() {
-  const std::string plugins = capture_output({"srun", "--mpi=list"}, kSlurmPatience);
-  if (plugins.find("pmix") == std::string::npos) {
-    throw invalid(
-        "this Slurm has no pmix plugin (see `srun --mpi=list`); add --launcher mpirun, "
-        "or name another plugin with --mpi=NAME");
+// Open MPI's `-x NAME[=VALUE]`, for launchers that pass the whole environment on.
+void adopt_exports(Launcher& launcher) {
+  const std::vector<std::string> words = std::exchange(launcher.options, {});
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    if (words[i] != "-x" || i + 1 == words.size()) {
+      launcher.options.push_back(words[i]);
+    } else if (const std::size_t at = words[++i].find('='); at != std::string::npos) {
+      launcher.passed_on[words[i].substr(0, at)] = words[i].substr(at + 1);
+    }
   }
+  if (launcher.kind == Launcher::Kind::kLocal && !launcher.options.empty()) {
+    throw invalid("`launch` has no option {}, and there is no mpirun to pass it on to",
+                  launcher.options[0]);
+  }
+}
+
+// With no module on this host, the nodes may have one, or the program an MPI of its own.
+std::string choose_mpi_plugin() {
+  using Protocol = stepwell::Launcher::Protocol;
+  const std::string plugins = capture_output({"srun", "--mpi=list"}, kSlurmPatience);
+  const auto offers = [&](const char* name) { return plugins.find(name) != std::string::npos; };
+  try {
+    const MpiModule module = MpiModule::find();
+    if (offers("pmix") && module.suits(Protocol::kPmix)) return "pmix";
+    if (offers("pmi2") && module.suits(Protocol::kPmi)) return "pmi2";
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kUnsupported) throw;
+  }
+  return offers("pmix") ? "pmix" : "";
 }
 
 // The allocation's nodes. They share the ranks evenly if there are more than Slurm has planned for.
@@ -121,14 +162,16 @@ int default_ranks(const std::vector<Host>& hosts) {
 LaunchPlan make_plan(LaunchRequest request) {
   std::vector<Host>& hosts = request.hosts;
   LaunchPlan plan;
-  plan.launcher = {choose_launcher(request.launcher, !hosts.empty()), request.options,
-                   request.command, geteuid() == 0, usable_processors()};
+  plan.launcher = {choose_launcher(request.launcher, hosts), request.options, request.command,
+                   geteuid() == 0, usable_processors()};
   // Given hosts may have a program that this one lacks.
   if (hosts.empty()) require_program(request.command[0]);
   const bool by_srun = plan.launcher.kind == Launcher::Kind::kSrun;
-  if (by_srun && !plan.launcher.has_option("mpi")) require_pmix();
+  const bool local = plan.launcher.kind == Launcher::Kind::kLocal;
+  if (by_srun && !plan.launcher.has_option("mpi")) plan.launcher.mpi_plugin = choose_mpi_plugin();
+  if (local || plan.launcher.kind == Launcher::Kind::kHydra) adopt_exports(plan.launcher);
   // mpirun finds the allocation's nodes by itself, but must be given them to leave one out.
-  plan.hosts_are_slurms = by_srun || (hosts.empty() && request.may_shrink &&
+  plan.hosts_are_slurms = by_srun || (!local && hosts.empty() && request.may_shrink &&
                                       environment_variable("SLURM_JOB_ID").has_value());
   if (plan.hosts_are_slurms) hosts = hosts_of_components(plan.launcher, request);
   const int ranks = request.ranks ? *request.ranks : default_ranks(hosts);
@@ -148,11 +191,12 @@ void make_elastic(LaunchPlan& plan) {
   if (plan.launcher.spans_components) {
     throw invalid("an elastic job runs in one component of a Slurm job; name one in --het-group");
   }
-  if (restarts.hosts.empty() && environment_variable("SLURM_JOB_ID")) {
+  const bool local = plan.launcher.kind == Launcher::Kind::kLocal;
+  if (!local && restarts.hosts.empty() && environment_variable("SLURM_JOB_ID")) {
     restarts.hosts = slurm_hosts(restarts.ranks, "");
     plan.hosts_are_slurms = true;
   } else if (restarts.hosts.empty()) {
-    if (in_allocation()) {
+    if (!local && in_allocation()) {
       throw invalid("an elastic job must know its hosts; name the scheduler's file in --hostfile");
     }
     restarts.hosts = {{"localhost", restarts.ranks}};

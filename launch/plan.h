@@ -30,8 +30,10 @@ struct LaunchPlan {
   Duration stop_timeout = std::chrono::minutes(30);
   Duration host_timeout = std::chrono::seconds(30);
 
-  // What the ranks are sent: both launchers pass on only USR1 and USR2 unharmed.
-  [[nodiscard]] int rank_signal() const { return stop_signal == SIGUSR2 ? SIGUSR2 : SIGUSR1; }
+  // What the ranks are sent: launchers pass on only USR1 and USR2 unharmed, and MPICH's only USR1.
+  [[nodiscard]] int rank_signal() const {
+    return stop_signal == SIGUSR2 && launcher.kind != Launcher::Kind::kHydra ? SIGUSR2 : SIGUSR1;
+  }
 };
 
 // Throws kInvalid.

@@ -11,6 +11,13 @@ Switchboard::Switchboard(const LaunchPlan& plan) {
   const std::vector<Host>& hosts = plan.restarts.hosts;
   const bool here =
       hosts.empty() ? !in_allocation() : hosts.size() == 1 && hosts[0].name == "localhost";
+  services_[std::string(kMeetingService)] = [posted = std::map<std::string, std::string>()](
+                                                const auto& caller,
+                                                const std::string& name) mutable {
+    const std::size_t at = name.find('=');
+    if (at != std::string::npos) posted[name.substr(0, at)] = name.substr(at + 1);
+    reply_with(*caller, [&] { return posted[name.substr(0, at)]; });
+  };
   // Most jobs never call, and must start all the same.
   try {
     listener_.emplace(loop_, here ? Listener::Scope::kLoopback : Listener::Scope::kAllInterfaces,

@@ -29,6 +29,12 @@ struct Slice {
   std::size_t size = 0;
 };
 
+// What moves a group's bytes between hosts, in words.
+struct Carrier {
+  std::string name;
+  std::string warning{};  // of a faster network that it leaves unused
+};
+
 // A sum that can stop halfway, when each rank has its own slices of the result and may change them.
 class SlicedSum {
  public:
@@ -88,6 +94,8 @@ class GradientSum {
   [[nodiscard]] virtual SlicedSum* sliced() { return nullptr; }
 
   [[nodiscard]] virtual InPlaceSum* in_place() { return nullptr; }
+  // Whether the ranks of a host sum through memory, and not by messages.
+  [[nodiscard]] virtual bool shares_memory() const { return false; }
 
   // The job has failed: ends whatever would otherwise wait for the other ranks in the background.
   virtual void abandon() noexcept {}
@@ -108,6 +116,8 @@ class Communicator {
   // For the handshake, such as {"MPI", "Open MPI v4.1.4"}.
   [[nodiscard]] virtual Settings versions() const { return {}; }
 
+  [[nodiscard]] virtual Carrier carrier() const { return {"the program's own exchange"}; }
+
   // The same ranks with traffic of their own, so that runs side by side cannot mix.
   [[nodiscard]] virtual std::shared_ptr<Communicator> duplicate(const Poll& poll) = 0;
 
@@ -126,5 +136,9 @@ class Communicator {
   // Some rank is gone or stuck, so nothing may wait for the others again, at exit either.
   virtual void mark_broken() {}
 };
+
+// For the log, such as "gradients are summed through shared memory". The warning is for this sum.
+[[nodiscard]] Carrier describe_sum(const Communicator& group, const GradientSum& sum,
+                                   const GradientOptions& options);
 
 }  // namespace stepwell

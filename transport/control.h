@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -90,7 +91,15 @@ class Listener {
   // `greeting` is what the peer passed to `connect`.
   using OnConnection = std::function<void(std::shared_ptr<Connection>, std::string greeting)>;
 
-  // `expected_peers` raises the limit on open files if need be.
+  struct Options {
+    Scope scope = Scope::kLoopback;
+    int expected_peers = 0;                   // raises the limit on open files if need be
+    std::optional<std::string> interfaces{};  // in place of STEPWELL_INTERFACE
+    std::uint16_t port = 0;                   // in place of a free one
+    std::string secret{};                     // in place of a new one
+  };
+
+  Listener(EventLoop& loop, const Options& options, OnConnection on_connection);
   Listener(EventLoop& loop, Scope scope, int expected_peers, OnConnection on_connection);
   ~Listener();
 

@@ -4,10 +4,8 @@
 #include "base/machine.h"
 #include "base/text.h"
 #include "device/gpu.h"
-#include "transport/elastic_group.h"
-#include "transport/launch_calls.h"
 #include "transport/links.h"
-#include "transport/mpi/world.h"
+#include "transport/meeting/start.h"
 #include "transport/sum/sums.h"
 
 namespace stepwell {
@@ -108,18 +106,7 @@ Group::Group(std::shared_ptr<Communicator> communicator) : communicator_(std::mo
   STEPWELL_CHECK(communicator_ != nullptr);
 }
 
-Group Group::from_launcher(Duration timeout) {
-  if (timeout <= Duration::zero()) {
-    throw invalid("the time allowed for ranks to start must be above zero");
-  }
-  if (auto member = ElasticGroup::of_this_process()) return Group(std::move(member));
-  stand_by();
-  const std::optional<Launcher> launcher = find_launcher(environment_variable);
-  if (!launcher) return alone();
-  // Only the first call waits for the other ranks. Like MPI itself, the group lasts until exit.
-  static const Group* const world = new Group(open_mpi_world(*launcher, host_identity(), timeout));
-  return *world;
-}
+Group Group::from_launcher(Duration timeout) { return launched_group(timeout, {}); }
 
 Group Group::alone() { return Group(std::make_shared<LoneCommunicator>()); }
 

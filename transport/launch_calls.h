@@ -13,6 +13,12 @@ inline constexpr const char* kLaunchLinkVariable = "STEPWELL_LAUNCH_LINK";
 // Set in a job that is started ahead of time, to a name for that start.
 inline constexpr const char* kStandbyVariable = "STEPWELL_STANDBY";
 
+// Set for the ranks that `launch` starts itself, with neither mpirun nor srun.
+inline constexpr const char* kLocalRanksVariable = "STEPWELL_LOCAL_RANKS";
+
+// Keeps rank 0's invitation for the others. The name is KEY to ask for it, or KEY=TEXT to set it.
+inline constexpr std::string_view kMeetingService = "meeting";
+
 // Those that `launch` keeps end once it has been silent for so long.
 inline constexpr Duration kLaunchSilence = std::chrono::seconds(60);
 

@@ -8,12 +8,10 @@
 #include "transport/sum/sums.h"
 
 namespace stepwell {
-namespace {
 
-Error no_fast_sum() {
-  return {ErrorCode::kInvalid,
-          "the fast sum needs MPI; use the exact one, or start the ranks with mpirun or srun"};
-}
+STEPWELL_WIRE_FIELDS(Carrier, it.name, it.warning)
+
+namespace {
 
 std::vector<std::string> unpack_texts(const std::string& packed, int count) {
   auto texts = wire::decode<std::vector<std::string>>(packed);
@@ -27,9 +25,8 @@ std::vector<std::string> unpack_texts(const std::string& packed, int count) {
 // The caller's function cannot be polled, so a rank that is stuck in it is ended from outside.
 class ExchangeLinks final : public Links {
  public:
-  ExchangeLinks(int own_rank, int ranks, Group::Exchange exchange,
-                std::optional<EarlyExchange> early)
-      : Links(own_rank, ranks), exchange_(std::move(exchange)), early_(std::move(early)) {}
+  ExchangeLinks(int own_rank, int ranks, Group::Exchange exchange)
+      : Links(own_rank, ranks), exchange_(std::move(exchange)) {}
 
   void send(Bytes bytes, int to) override {
     if (!bytes.empty())
@@ -41,43 +38,26 @@ class ExchangeLinks final : public Links {
   }
 
   void wait(const Poll& /*poll*/) override {
-    if (sends_.empty() && receives_.empty() && !unfinished_) return;
-    hand_to(exchange_);
+    const auto sends = std::exchange(sends_, {});
+    const auto receives = std::exchange(receives_, {});
+    if (sends.empty() && receives.empty()) return;
+    unfinished_ = true;
+    exchange_(sends, receives);
     unfinished_ = false;
-  }
-
-  void progress() override {
-    if (early_ && !(sends_.empty() && receives_.empty())) hand_to(early_->start);
-  }
-
-  [[nodiscard]] bool has_received(Bytes room, int /*from*/) const override {
-    return early_ && early_->has_received(room);
   }
 
   void abandon(std::shared_ptr<void> memory) noexcept override {
     static std::vector<std::shared_ptr<void>> kept;
     if (unfinished_) kept.push_back(std::move(memory));
-    given_up_ = unfinished_;
     sends_.clear();
     receives_.clear();
   }
 
  private:
-  void hand_to(const Group::Exchange& function) {
-    if (given_up_) {
-      throw Error(ErrorCode::kRankFailed,
-                  "an earlier sum was given up, so the ranks are out of step; start the job again");
-    }
-    unfinished_ = true;
-    function(std::exchange(sends_, {}), std::exchange(receives_, {}));
-  }
-
   Group::Exchange exchange_;
-  std::optional<EarlyExchange> early_;
   std::vector<Group::Transfer> sends_;
   std::vector<Group::Transfer> receives_;
   bool unfinished_ = false;
-  bool given_up_ = false;
 };
 
 class LinkedNetwork final : public Network {
@@ -98,33 +78,69 @@ class LinkedNetwork final : public Network {
   [[nodiscard]] bool has_received(std::span<const float> room, int from) const override {
     return links_->has_received(std::as_bytes(room), from);
   }
-  void all_reduce(std::span<float> /*values*/, const Poll& /*poll*/) override {
-    throw no_fast_sum();
+
+  // Round a ring twice: first each part collects its sum, and then the sums are passed on.
+  void all_reduce(std::span<float> values, const Poll& poll) override {
+    const int size = links_->size;
+    const int rank = links_->rank;
+    const auto part = [&](int number) {
+      const std::size_t index = (number + (2 * size)) % size;
+      const std::size_t begin = values.size() * index / size;
+      return values.subspan(begin, (values.size() * (index + 1) / size) - begin);
+    };
+    arrived_->resize((values.size() / size) + 1);
+    for (int round = 0; round < 2 * (size - 1); ++round) {
+      const bool collecting = round < size - 1;
+      const std::span<float> next = part(rank - round - 1);
+      send(part(rank - round), (rank + 1) % size);
+      receive(collecting ? std::span(*arrived_).first(next.size()) : next,
+              (rank + size - 1) % size);
+      wait(poll);
+      if (collecting) std::ranges::transform(next, *arrived_, next.begin(), std::plus());
+    }
   }
+
   void abandon(std::shared_ptr<void> memory) noexcept override {
     links_->abandon(std::move(memory));
+    links_->abandon(arrived_);
   }
 
  private:
   std::shared_ptr<Links> links_;
+  std::shared_ptr<std::vector<float>> arrived_ = std::make_shared<std::vector<float>>();
 };
 
 class LinkedCommunicator final : public Communicator {
  public:
   LinkedCommunicator(std::shared_ptr<Links> links, const Poll& poll)
       : links_(std::move(links)),
-        place_(find_placement(links_->rank, host_identity(), [&](const std::string& mine) {
-          return links_->all_gather(mine, poll);
-        })) {}
+        place_(find_placement(
+            links_->rank, host_identity(),
+            [&](const std::string& mine) { return links_->all_gather(mine, poll); })),
+        carrier_(links_->carrier()) {
+    if (one_host()) return;
+    // Only some ranks have links to other hosts so far. The one that has most to say speaks.
+    for (const std::string& text : links_->all_gather(wire::encode(carrier_), poll)) {
+      Carrier other = wire::decode<Carrier>(text).value_or(carrier_);
+      if (std::pair(other.warning.size(), other.name.size()) >
+          std::pair(carrier_.warning.size(), carrier_.name.size())) {
+        carrier_ = std::move(other);
+      }
+    }
+  }
 
   [[nodiscard]] int rank() const override { return links_->rank; }
   [[nodiscard]] int size() const override { return links_->size; }
   [[nodiscard]] bool one_host() const override { return place_.topology.hosts() == 1; }
   [[nodiscard]] int local_rank() const override { return place_.local_rank(); }
 
-  // Every collective is over before the next begins, so the traffic of several runs cannot mix.
+  [[nodiscard]] Carrier carrier() const override { return carrier_; }
+
+  // On shared links, every collective is over before the next begins, so runs cannot mix either.
   std::shared_ptr<Communicator> duplicate(const Poll& /*poll*/) override {
-    return std::make_shared<LinkedCommunicator>(*this);
+    auto copy = std::make_shared<LinkedCommunicator>(*this);
+    if (auto own = links_->duplicate()) copy->links_ = std::move(own);
+    return copy;
   }
 
   void broadcast(std::string& message, const Poll& poll) override {
@@ -136,8 +152,9 @@ class LinkedCommunicator final : public Communicator {
   }
 
   std::unique_ptr<GradientSum> make_sum(const GradientOptions& options, const Poll& poll) override {
+    check_ranks_agree(options, [&](const std::string& mine) { return all_gather(mine, poll); });
     check_gradient_options(options);
-    if (options.reduce == Reduce::kFast) throw no_fast_sum();
+    if (options.reduce == Reduce::kFast) return make_fast_sum(options, place_, make_network());
     return set_up_exact_sum(*this, options, place_, poll);
   }
 
@@ -148,6 +165,7 @@ class LinkedCommunicator final : public Communicator {
  private:
   std::shared_ptr<Links> links_;
   Placement place_;
+  Carrier carrier_;
 };
 
 }  // namespace
@@ -210,9 +228,8 @@ std::shared_ptr<Communicator> open_links(std::shared_ptr<Links> links, const Pol
   return std::make_shared<LinkedCommunicator>(std::move(links), poll);
 }
 
-std::shared_ptr<Links> exchange_links(int rank, int size, Group::Exchange exchange,
-                                      std::optional<EarlyExchange> early) {
-  return std::make_shared<ExchangeLinks>(rank, size, std::move(exchange), std::move(early));
+std::shared_ptr<Links> exchange_links(int rank, int size, Group::Exchange exchange) {
+  return std::make_shared<ExchangeLinks>(rank, size, std::move(exchange));
 }
 
 }  // namespace stepwell

@@ -23,6 +23,13 @@ class Links {
   [[nodiscard]] virtual bool has_received(Bytes /*room*/, int /*from*/) const { return false; }
   virtual void abandon(std::shared_ptr<void> memory) noexcept = 0;
 
+  // Other links between the same ranks, or null if there can be none. All ranks ask in one order.
+  [[nodiscard]] virtual std::shared_ptr<Links> duplicate() { return nullptr; }
+
+  // For messages: the ranks with unfinished transfers, and what this rank's links run over.
+  [[nodiscard]] virtual std::vector<int> awaited() const { return {}; }
+  [[nodiscard]] virtual Carrier carrier() const { return {"the program's own exchange"}; }
+
   void send_text(const std::string& text, int to, const Poll& poll);
   [[nodiscard]] std::string receive_text(int from, const Poll& poll);
 
@@ -37,18 +44,11 @@ class Links {
   const int size;
 };
 
-// A collective. The ranks use their runs from one thread.
+// A collective. Unless the links have duplicates, the ranks use their runs from one thread.
 [[nodiscard]] std::shared_ptr<Communicator> open_links(std::shared_ptr<Links> links,
                                                        const Poll& poll);
 
-// For a library that moves data in the background. The next exchange waits for what was started.
-struct EarlyExchange {
-  Group::Exchange start;
-  std::function<bool(Bytes room)> has_received;
-};
-
 // Those of Group::from_exchange.
-[[nodiscard]] std::shared_ptr<Links> exchange_links(int rank, int size, Group::Exchange exchange,
-                                                    std::optional<EarlyExchange> early = {});
+[[nodiscard]] std::shared_ptr<Links> exchange_links(int rank, int size, Group::Exchange exchange);
 
 }  // namespace stepwell

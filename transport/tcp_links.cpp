@@ -1,9 +1,11 @@
 #include "transport/tcp_links.h"
 
+#include <netdb.h>
 #include <poll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -11,26 +13,28 @@
 #include "base/error.h"
 #include "base/patience.h"
 #include "base/wire.h"
+#include "transport/networks.h"
 
 namespace stepwell {
 
 struct Caller {
   std::int64_t generation = 0;
   int rank = 0;
+  std::string lineage{};  // of duplicates, such as ".2.1"
 
   auto operator<=>(const Caller&) const = default;
 };
-STEPWELL_WIRE_FIELDS(Caller, it.generation, it.rank)
+STEPWELL_WIRE_FIELDS(Caller, it.generation, it.rank, it.lineage)
 
 // A call can come before this process has heard of its generation.
 class Switchboard::Calls {
  public:
-  void add(Caller caller, Descriptor socket) {
+  void add(const Caller& caller, Descriptor socket) {
     const std::lock_guard lock(mutex_);
     waiting_[caller] = std::move(socket);
   }
 
-  [[nodiscard]] Descriptor take(Caller caller) {
+  [[nodiscard]] Descriptor take(const Caller& caller) {
     const std::lock_guard lock(mutex_);
     waiting_.erase(waiting_.begin(), waiting_.lower_bound({caller.generation, 0}));
     auto call = waiting_.extract(caller);
@@ -44,10 +48,11 @@ class Switchboard::Calls {
 
 class Switchboard::TcpLinks final : public Links {
  public:
-  TcpLinks(Switchboard& board, Ranks ranks)
+  TcpLinks(Switchboard& board, Ranks ranks, std::string lineage)
       : Links(ranks.rank, static_cast<int>(ranks.addresses.size())),
         board_(board),
         ranks_(std::move(ranks)),
+        lineage_(std::move(lineage)),
         peers_(ranks_.addresses.size()) {}
 
   void send(Bytes bytes, int to) override {
@@ -59,15 +64,23 @@ class Switchboard::TcpLinks final : public Links {
   }
 
   void wait(const Poll& poll) override {
+    if (busy_.empty()) return;
+    given_up_ = true;
+    for (const int other : busy_) {
+      if (other < rank && !peers_[other]->socket) peers_[other]->socket = call(other, poll);
+    }
     std::optional<Patience> patience;
     for (bool moved = advance(); !busy_.empty(); moved = advance()) {
       if (poll) poll();
       if (moved || !patience) patience.emplace(true);
       if (const Duration nap = patience->pause(); nap > Duration::zero()) sleep_until_ready(nap);
     }
+    given_up_ = false;
   }
 
-  void progress() override { (void)advance(); }
+  void progress() override {
+    if (!given_up_) (void)advance();
+  }
 
   [[nodiscard]] bool has_received(Bytes room, int from) const override {
     return std::ranges::none_of(peers_.at(from)->receives,
@@ -75,7 +88,36 @@ class Switchboard::TcpLinks final : public Links {
   }
 
   // Nothing moves between calls, so no memory needs keeping.
-  void abandon(std::shared_ptr<void> /*memory*/) noexcept override { busy_.clear(); }
+  void abandon(std::shared_ptr<void> /*memory*/) noexcept override {
+    given_up_ = given_up_ || !busy_.empty();
+    busy_.clear();
+  }
+
+  std::shared_ptr<Links> duplicate() override {
+    if (!ranks_.separate_duplicates) return nullptr;
+    return std::make_shared<TcpLinks>(board_, ranks_,
+                                      fmt::format("{}.{}", lineage_, ++duplicates_));
+  }
+
+  [[nodiscard]] std::vector<int> awaited() const override {
+    std::vector<int> others = busy_;
+    std::ranges::sort(others);
+    return others;
+  }
+
+  [[nodiscard]] Carrier carrier() const override {
+    const std::string name = "stepwell's TCP links";
+    for (const std::unique_ptr<Peer>& peer : peers_) {
+      const std::string own = peer && peer->socket ? own_address(peer->socket) : "";
+      if (own.empty() || is_loopback(own)) continue;
+      const std::vector<InterfaceAddress> all = interface_addresses();
+      const auto used = std::ranges::find(all, own, &InterfaceAddress::address);
+      if (used == all.end()) continue;
+      return {fmt::format("{} on {}", name, used->interface),
+              describe_faster_network(used->interface, all, "/sys/class")};
+    }
+    return {name};
+  }
 
  private:
   struct Peer {
@@ -86,20 +128,37 @@ class Switchboard::TcpLinks final : public Links {
     [[nodiscard]] bool idle() const { return sends.empty() && receives.empty(); }
   };
 
+  static std::string own_address(const Descriptor& socket) {
+    sockaddr_storage storage{};
+    auto* const address = reinterpret_cast<sockaddr*>(&storage);
+    socklen_t length = sizeof storage;
+    std::array<char, NI_MAXHOST> text{};
+    if (getsockname(socket.get(), address, &length) == 0) {
+      getnameinfo(address, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+    }
+    return text.data();
+  }
+
   Peer& busy_with(int other) {
+    // What is left of that transfer would be taken for the next.
+    if (given_up_) {
+      throw Error(ErrorCode::kRankFailed,
+                  "an earlier wait for the other ranks was given up, so they are out of step; "
+                  "start the job again");
+    }
     std::unique_ptr<Peer>& peer = peers_.at(static_cast<std::size_t>(other));
-    if (!peer) peer = std::make_unique<Peer>(other < rank ? call(other) : Descriptor());
+    if (!peer) peer = std::make_unique<Peer>();
     if (peer->idle()) busy_.push_back(other);
     return *peer;
   }
 
-  Descriptor call(int other) try {
+  Descriptor call(int other, const Poll& poll) try {
     return connect(board_.loop_, Invitation::decode(ranks_.addresses[other]),
-                   wire::encode(Caller{ranks_.generation, rank}), ranks_.connect_timeout,
-                   ranks_.poll)
+                   wire::encode(Caller{ranks_.generation, rank, lineage_}), ranks_.connect_timeout,
+                   ranks_.poll ? ranks_.poll : poll)
         ->take_socket();
   } catch (const Error& error) {
-    if (error.code() != ErrorCode::kTimeout) throw;
+    if (error.code() != ErrorCode::kTimeout || error.logged()) throw;
     throw make_error(ErrorCode::kRankFailed, "rank {} cannot reach rank {}: {}", rank, other,
                      error.what());
   }
@@ -109,7 +168,7 @@ class Switchboard::TcpLinks final : public Links {
     bool moved = false;
     for (const int other : busy_) {
       Peer& peer = *peers_[other];
-      if (!peer.socket) peer.socket = board_.calls_->take({ranks_.generation, other});
+      if (!peer.socket) peer.socket = board_.calls_->take({ranks_.generation, other, lineage_});
       if (!peer.socket) continue;
       moved |= drain(peer.sends, other, [&](Bytes bytes) {
         return ::send(peer.socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
@@ -154,14 +213,17 @@ class Switchboard::TcpLinks final : public Links {
 
   Switchboard& board_;
   Ranks ranks_;
+  const std::string lineage_;
+  int duplicates_ = 0;
+  bool given_up_ = false;
   std::vector<std::unique_ptr<Peer>> peers_;  // by rank; the higher of two ranks calls
   std::vector<int> busy_;
 };
 
-Switchboard::Switchboard(EventLoop& loop, Listener::Scope scope, int most_peers)
+Switchboard::Switchboard(EventLoop& loop, const Listener::Options& options)
     : loop_(loop),
       calls_(std::make_shared<Calls>()),
-      listener_(loop, scope, most_peers,
+      listener_(loop, options,
                 [calls = calls_](const auto& connection, const std::string& greeting) {
                   if (const auto caller = wire::decode<Caller>(greeting)) {
                     calls->add(*caller, connection->take_socket());
@@ -169,7 +231,7 @@ Switchboard::Switchboard(EventLoop& loop, Listener::Scope scope, int most_peers)
                 }) {}
 
 std::shared_ptr<Links> Switchboard::open(Ranks ranks) {
-  return std::make_shared<TcpLinks>(*this, std::move(ranks));
+  return std::make_shared<TcpLinks>(*this, std::move(ranks), "");
 }
 
 }  // namespace stepwell

@@ -9,7 +9,7 @@ namespace stepwell {
 // made when it is first used, and every wait on it can be given up.
 class Switchboard {
  public:
-  Switchboard(EventLoop& loop, Listener::Scope scope, int most_peers);
+  Switchboard(EventLoop& loop, const Listener::Options& options);
 
   // It holds a secret.
   [[nodiscard]] std::string address() const { return listener_.invitation().encode(); }
@@ -19,7 +19,8 @@ class Switchboard {
     int rank = 0;
     std::vector<std::string> addresses;
     Duration connect_timeout{0};
-    Poll poll;  // while connecting
+    Poll poll{};  // while connecting
+    bool separate_duplicates = false;
   };
 
   // They must not outlive this object. A link that breaks throws kRankFailed.

@@ -26,6 +26,9 @@ void Generation::start(const Succession& succession, const std::function<void()>
     if (const auto idle = describe_idle_ranks(options.gradients.lanes, link_.size())) {
       link_.env().log.warn("{}", *idle);
     }
+    const Carrier carrier = describe_sum(ranks, lanes_->sum(), options.gradients);
+    if (link_.size() > 1) link_.env().log.info("{}", carrier.name);
+    if (!carrier.warning.empty()) link_.env().log.warn("{}", carrier.warning);
   }
   tensors.keep_only(lanes_ ? lanes_->own_slices() : std::nullopt);
   inheritance_ = memory::Inheritance::open(link_);

@@ -33,6 +33,8 @@ class LaneLoop {
   // Once `lanes_done`. Sums now, and `reduce` then only returns the result.
   void sum_early();
 
+  [[nodiscard]] const GradientSum& sum() const { return *sum_; }
+
   // Its result stays valid for as long as the sum lives. Nothing else may be called afterwards.
   [[nodiscard]] std::unique_ptr<GradientSum> release_sum() { return std::move(sum_); }
 

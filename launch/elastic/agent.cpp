@@ -41,7 +41,8 @@ Invocation member_invocation(const to_agent::Start& start) {
     const std::string name(text.substr(0, text.find('=')));
     if (describes_agent(name)) invocation.without.insert(name);
     // Scripts pick their GPU by these.
-    if (name == "OMPI_COMM_WORLD_LOCAL_RANK" || name == "SLURM_LOCALID") {
+    if (name == "OMPI_COMM_WORLD_LOCAL_RANK" || name == "SLURM_LOCALID" ||
+        name == "MPI_LOCALRANKID") {
       invocation.environment[name] = std::to_string(start.local_rank);
     }
   }

@@ -14,7 +14,7 @@ constexpr Duration kTermPatience = std::chrono::seconds(1);
 
 // The user's options, such as -x, need the launcher even here.
 bool starts_directly(const Launcher& launcher, const std::string& host) {
-  return launcher.kind == Launcher::Kind::kMpirun && is_this_host(host) &&
+  return launcher.kind != Launcher::Kind::kSrun && is_this_host(host) &&
          launcher.options.size() == launcher.options_unused_on_host().size();
 }
 

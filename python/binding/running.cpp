@@ -1,11 +1,13 @@
 #include <nanobind/ndarray.h>
+#include <stepwell/text.h>
 
 #include <algorithm>
 
 #include "python/binding/calls.h"
 #include "python/binding/values.h"
 #include "transport/communicator.h"
-#include "transport/links.h"
+#include "transport/meeting/meeting.h"
+#include "transport/meeting/start.h"
 #include "transport/sum/tree_adder.h"
 #include "worker/lane_access.h"
 
@@ -29,28 +31,45 @@ nb::list views_of(const std::vector<Group::Transfer>& transfers) {
   return views;
 }
 
-Group::Exchange through_python(nb::callable exchange) {
-  return [function = share(std::move(exchange))](const auto& sends, const auto& receives) {
+Group group_from_exchange(int rank, int size, nb::callable exchange) {
+  const auto through_python = [function = share(std::move(exchange))](const auto& sends,
+                                                                      const auto& receives) {
     Call::back([&] { call_python(*function, views_of(sends), views_of(receives)); });
   };
+  return Call::run([&] { return Group::from_exchange(rank, size, through_python); });
 }
 
-Group group_from_exchange(int rank, int size, nb::callable function) {
-  const Group::Exchange exchange = through_python(std::move(function));
-  return Call::run([&] { return Group::from_exchange(rank, size, exchange); });
+void end_if_interrupted() {
+  if (!Call::interrupted()) return;
+  throw Error(ErrorCode::kFailed, "interrupted while waiting for the other ranks");
 }
 
-Group group_from_early_exchange(int rank, int size, nb::callable exchange, nb::callable start,
-                                nb::callable has_received) {
-  const auto ask = [function = share(std::move(has_received))](Bytes room) {
-    const auto address = reinterpret_cast<std::uintptr_t>(room.data());
-    bool answer = false;
-    Call::back([&] { answer = nb::cast<bool>(call_python(*function, address)); });
-    return answer;
+Group group_from_launcher(nb::handle timeout) {
+  const Duration limit = duration_of(timeout);
+  return Call::run([&] { return launched_group(limit, end_if_interrupted); });
+}
+
+// `interface` is empty for the usual choice.
+Group group_from_store(int rank, int size, bool one_host, const std::string& interface,
+                       const nb::callable& post, const nb::callable& read, nb::handle timeout) {
+  const auto post_it = [&](const std::string& invitation) {
+    Call::back([&] { call_python(post, bytes_of(invitation)); });
   };
-  const auto links = exchange_links(rank, size, through_python(std::move(exchange)),
-                                    EarlyExchange{through_python(std::move(start)), ask});
-  return Call::run([&] { return size == 1 ? Group::alone() : Group(open_links(links, {})); });
+  const auto read_it = [&] {
+    std::string invitation;
+    Call::back([&] { invitation = text_of(nb::cast<nb::bytes>(call_python(read))); });
+    return invitation;
+  };
+  const Meeting meeting{
+      rank,
+      size,
+      one_host,
+      {post_it, read_it, "through the store of torch.distributed",
+       "Every rank must make the stepwell.Run; never guard it with `if rank == 0`"},
+      duration_of(timeout),
+      end_if_interrupted,
+      interface.empty() ? std::nullopt : std::optional(interface)};
+  return Call::run([&] { return Group(meet_ranks(meeting).ranks); });
 }
 
 // As with a collective of the script's own, the run's master holds the deadlines.
@@ -68,9 +87,9 @@ bool holds_on_any_rank(const Group& group, bool holds) {
 void bind_group(nb::module_& module) {
   nb::class_<Group>(module, "Group")
       .def_static("alone", &Group::alone)
-      .def_static("from_launcher", [] { return Call::run([] { return Group::from_launcher(); }); })
+      .def_static("from_launcher", &group_from_launcher)
+      .def_static("from_store", &group_from_store)
       .def_static("from_exchange", &group_from_exchange)
-      .def_static("from_early_exchange", &group_from_early_exchange)
       .def_prop_ro("rank", &Group::rank)
       .def_prop_ro("size", &Group::size)
       .def_prop_ro("local_rank", &Group::local_rank)

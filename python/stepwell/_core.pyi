@@ -11,19 +11,21 @@ class Group:
     @staticmethod
     def alone() -> Group: ...
     @staticmethod
-    def from_launcher() -> Group: ...
+    def from_launcher(nanoseconds: int, /) -> Group: ...
+    @staticmethod
+    def from_store(
+        rank: int,
+        size: int,
+        one_host: bool,
+        interface: str,
+        post: Callable[[bytes], None],
+        read: Callable[[], bytes],
+        nanoseconds: int,
+        /,
+    ) -> Group: ...
     @staticmethod
     def from_exchange(
         rank: int, size: int, exchange: Callable[[Transfers, Transfers], None], /
-    ) -> Group: ...
-    @staticmethod
-    def from_early_exchange(
-        rank: int,
-        size: int,
-        exchange: Callable[[Transfers, Transfers], None],
-        start: Callable[[Transfers, Transfers], None],
-        has_received: Callable[[int], bool],
-        /,
     ) -> Group: ...
     @property
     def rank(self) -> int: ...

@@ -1,93 +1,15 @@
-"""Connects ranks through torch.distributed's store and gloo."""
+"""Chooses the network for gloo, and for what stepwell adds to a job of torch.distributed."""
 
 import contextlib
 import os
 import re
-import secrets
 import socket
-import time
 from collections.abc import Iterator
-from datetime import timedelta
-from typing import Any
 
 from . import _core
-from ._errors import InvalidError, RankFailedError, UnsupportedError
+from ._errors import InvalidError
 
 _LOOPBACK = re.compile(r"localhost$|127\.|::1$")
-
-
-def open_group(timeout: timedelta) -> _core.Group:
-    """A gloo group of stepwell's own, which leaves the default one to the script."""
-    try:
-        import torch
-    except ImportError as error:
-        raise UnsupportedError(
-            "RANK, WORLD_SIZE and MASTER_ADDR are set as torchrun sets them, but torch is not "
-            "installed; install it, or unset them and start the job with mpirun or srun"
-        ) from error
-    distributed: Any = torch.distributed
-    store, rank, size = meet(distributed, timeout)
-
-    from ._gloo_transfers import Transfers
-
-    try:
-        # Otherwise every rank connects to every other, with a descriptor for each.
-        with chosen_interface(), _set_by_default("TORCH_GLOO_LAZY_INIT", "1"):
-            gloo = distributed.ProcessGroupGloo(store, rank, size, timeout)
-        moves = Transfers(gloo)
-        return _core.Group.from_early_exchange(
-            rank, size, moves.finish, moves.start, moves.has_come
-        )
-    except (RuntimeError, RankFailedError) as error:
-        raise RankFailedError(
-            f"rank {rank}, on {socket.gethostname()}, met the others but could not connect to them "
-            f"through gloo: {error}. Set STEPWELL_INTERFACE to a network that all hosts share"
-        ) from error
-
-
-def meet(distributed: Any, timeout: timedelta) -> tuple[Any, int, int]:
-    """Returns an empty store that the ranks share, this one's number, and how many there are."""
-    try:
-        if distributed.is_initialized():
-            store = distributed.distributed_c10d._get_default_store()
-            rank, size = distributed.get_rank(), distributed.get_world_size()
-        else:
-            store, rank, size = next(distributed.rendezvous("env://", timeout=timeout))
-        prefix = _new_prefix(distributed.PrefixStore("stepwell", store), rank, size, timeout)
-    except (RuntimeError, ValueError) as error:
-        raise RankFailedError(
-            f"this rank, on {socket.gethostname()}, could not meet the others through "
-            f"torch.distributed: {error}. Every rank must make the stepwell.Run; never guard it "
-            "with `if rank == 0`"
-        ) from error
-    return distributed.PrefixStore(f"stepwell/{prefix}", store), rank, size
-
-
-def _new_prefix(store: Any, rank: int, size: int, timeout: timedelta) -> str:
-    """torchrun's store keeps what dead workers left, and its nodes count restarts differently.
-
-    So each rank draws a ticket, which is new whatever came before, and rank 0 answers the tickets.
-    """
-    if rank != 0:
-        answer = f"answer/{store.add('tickets', 1)}"
-        store.wait([answer], timeout)
-        prefix: str = store.get(answer).decode()
-        store.add(f"{prefix}/joined", 1)
-        return prefix
-    prefix = secrets.token_hex(8)
-    deadline = time.monotonic() + timeout.total_seconds()
-    answered = max(store.add("tickets", 0) - (size - 1), 0)
-    while (joined := 1 + store.add(f"{prefix}/joined", 0)) < size:
-        if time.monotonic() > deadline:
-            raise RuntimeError(
-                f"only {joined} of {size} ranks came in {timeout.total_seconds():g} s"
-            )
-        drawn = store.add("tickets", 0)
-        for ticket in range(answered + 1, drawn + 1):
-            store.set(f"answer/{ticket}", prefix)
-        answered = drawn
-        time.sleep(0.005)
-    return prefix
 
 
 @contextlib.contextmanager
@@ -110,26 +32,53 @@ def chosen_interface(one_host: bool | None = None) -> contextlib.AbstractContext
     return _set_by_default("GLOO_SOCKET_IFNAME", chosen)
 
 
-def _interface() -> str | None:
-    """None leaves gloo to use the address of the host's name."""
-    addresses = _core.interfaces()
-    names = list(dict.fromkeys(name for name, _ in addresses))
-    for variable, match in ("STEPWELL_INTERFACE", _named), ("NCCL_SOCKET_IFNAME", _as_nccl):
-        if wanted := os.environ.get(variable):
-            if found := match(wanted, names):
-                return found[0]
-            raise InvalidError(
-                f"{variable} is '{wanted}', but {socket.gethostname()} has no such interface that "
-                f"is up and has an address; unset it, or name one of: {', '.join(names)}"
-            )
+def interface_for_links() -> str:
+    """Empty leaves the choice to STEPWELL_INTERFACE, or to what works."""
+    if os.environ.get("STEPWELL_INTERFACE"):
+        return ""
+    return _set_in("GLOO_SOCKET_IFNAME") or _set_in("NCCL_SOCKET_IFNAME") or ""
+
+
+def own_address() -> str:
+    """Where gloo listens in a job of several hosts. The others may not know this host's name."""
+    interface = _set_in("GLOO_SOCKET_IFNAME") or _interface()
+    found = (address for name, address in _core.interfaces() if name == interface)
+    return next(found, None) or _address_of_name() or socket.gethostname()
+
+
+def _names() -> list[str]:
+    return list(dict.fromkeys(name for name, _ in _core.interfaces()))
+
+
+def _set_in(variable: str) -> str | None:
+    if not (wanted := os.environ.get(variable)):
+        return None
+    if found := (_as_nccl if variable == "NCCL_SOCKET_IFNAME" else _named)(wanted, _names()):
+        return found[0]
+    raise InvalidError(
+        f"{variable} is '{wanted}', but {socket.gethostname()} has no such interface that "
+        f"is up and has an address; unset it, or name one of: {', '.join(_names())}"
+    )
+
+
+def _address_of_name() -> str | None:
     with contextlib.suppress(OSError):
         own = socket.getaddrinfo(socket.gethostname(), None)[0][4][0]
-        if any(address == own and name != "lo" for name, address in addresses):
-            return None
+        if any(address == own and name != "lo" for name, address in _core.interfaces()):
+            return str(own)
+    return None
+
+
+def _interface() -> str | None:
+    """None leaves gloo to use the address of the host's name."""
+    if chosen := _set_in("STEPWELL_INTERFACE") or _set_in("NCCL_SOCKET_IFNAME"):
+        return chosen
+    if _address_of_name():
+        return None
     if _LOOPBACK.match(os.environ.get("MASTER_ADDR", "")):
         return "lo"
     # No other host could reach what the name stands for, such as Debian's 127.0.1.1.
-    return next(iter(_as_nccl("^lo,docker", names)), None)
+    return next(iter(_as_nccl("^lo,docker", _names())), None)
 
 
 def _named(wanted: str, names: list[str]) -> list[str]:

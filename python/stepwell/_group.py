@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.util
 import json
 import os
 import sys
@@ -9,7 +10,7 @@ import threading
 import time
 from datetime import timedelta
 
-from . import _core, _gloo, _jax_group
+from . import _core, _jax_group, _torch_store
 from ._errors import InvalidError
 
 START_TIMEOUT = timedelta(minutes=10)
@@ -25,6 +26,11 @@ def started_by_torchrun() -> bool:
     if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
         return False
     return "TORCHELASTIC_RUN_ID" in os.environ or not _started_by_mpi()
+
+
+def _has_torchs_store() -> bool:
+    several = started_by_torchrun() and os.environ["WORLD_SIZE"] != "1"
+    return several and importlib.util.find_spec("torch") is not None
 
 
 def _started_by_mpi() -> bool:
@@ -96,11 +102,10 @@ def world(location: bytes | None = None, needs_all: bool = False) -> _core.Group
         group = _core.Group.alone()
     elif _torch_ranks() <= 1 and _jax_group.processes() > _mpirun_ranks():
         group = _jax_group.open_group(START_TIMEOUT)
-    elif started_by_torchrun() or _torch_ranks() > 1:
-        several = _torch_ranks() > 1 or os.environ["WORLD_SIZE"] != "1"
-        group = _gloo.open_group(START_TIMEOUT) if several else _core.Group.alone()
+    elif _torch_ranks() > 1 or _has_torchs_store():
+        group = _torch_store.open_group(START_TIMEOUT)
     else:
-        group = _core.Group.from_launcher()
+        group = _core.Group.from_launcher(START_TIMEOUT // timedelta(microseconds=1) * 1000)
     # A process that is alone may yet join others.
     if group.size > 1:
         _world = group

@@ -1,13 +1,14 @@
 """For PyTorch: setting up torch.distributed, and gradients that stepwell sums."""
 
 import os
+import secrets
 import socket
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from . import _core, _gloo, _group, _workers
+from . import _core, _gloo, _group, _torch_store, _workers
 from ._lanes import Lane, Lanes
 
 __all__ = ["Lane", "Lanes", "init_process_group", "protect_worker"]
@@ -27,7 +28,10 @@ def init_process_group(backend: str | None = None) -> torch.device:
         return device
     backend = backend or ("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     if group is None:
-        store, rank, size = _gloo.meet(dist, _group.START_TIMEOUT)
+        store, rank, size = _torch_store.of_launcher(dist, _group.START_TIMEOUT)
+        # Keys of its own, apart from those that dead workers have left.
+        prefix = _group.world().broadcast(f"stepwell/{secrets.token_hex(8)}")
+        store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined,unused-ignore]
     else:
         store, rank, size = _store(group), group.rank, group.size
     with _gloo.chosen_interface(group.one_host if group else None):
@@ -56,9 +60,10 @@ def _store(group: _core.Group) -> Any:
     if group.rank != 0:
         host, _, port = group.broadcast("").rpartition(":")
         return stores.TCPStore(host, int(port), **options)
-    host = "127.0.0.1" if group.one_host else socket.gethostname()
+    host = "127.0.0.1" if group.one_host else _gloo.own_address()
     # Left to itself, the store listens on every interface.
-    listener = socket.create_server((host if group.one_host else "", 0), backlog=group.size)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family, backlog=group.size)
     number = listener.getsockname()[1]
     group.broadcast(f"{host}:{number}")
     return stores.TCPStore(

@@ -50,7 +50,8 @@ const auto gpu_transports = testing::Values(Hosts{"Nccl", a_host_each.host_of, G
 
 std::shared_ptr<Communicator> open_group(const Hosts& hosts) {
   const Launcher launcher = find_launcher(environment_variable).value();
-  auto group = open_mpi_world(launcher, std::to_string(hosts.host_of(launcher.rank.value())), 5min);
+  auto group = open_mpi_world(MpiModule::find(), launcher,
+                              std::to_string(hosts.host_of(launcher.rank)), 5min);
   return hosts.gpus ? std::make_shared<test::OnGpu>(group, *hosts.gpus) : group;
 }
 

@@ -24,8 +24,9 @@ std::optional<int> number_from(std::initializer_list<const char*> variables) {
 Slots::Slots(const std::string& root, int count, int threads_each, int rank, SweepInbox& reports) {
   site_.env = Env::system({}, [this] { return site_.stop == StopLevel::kKill; });
   site_.root = open_store(root, site_.env);
-  const int first =
-      count * number_from({"OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"}).value_or(0);
+  const int first = count * number_from({"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
+                                         "LOCAL_RANK", "SLURM_LOCALID"})
+                                .value_or(0);
   const std::string program = std::filesystem::read_symlink("/proc/self/exe");
   try {
     for (int slot = 0; slot < count; ++slot) {

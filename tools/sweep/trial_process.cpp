@@ -6,6 +6,7 @@
 #include "base/machine.h"
 #include "base/words.h"
 #include "tools/sweep/space.h"
+#include "transport/meeting/launcher.h"
 
 namespace stepwell::sweep {
 namespace {
@@ -20,11 +21,13 @@ constexpr auto kRankPrefixes = std::to_array<std::string_view>(
     {"OMPI_COMM_WORLD_", "OMPI_UNIVERSE_SIZE=", "OMPI_MCA_ess", "OMPI_MCA_orte_",
      "OMPI_MCA_pmix=", "PMIX_", "PMI_", "STEPWELL_LAUNCH_TOKEN=", "STEPWELL_EXPECT_RUN="});
 constexpr auto kTaskPrefixes = std::to_array<std::string_view>(
-    {"SLURM_STEP_NUM_TASKS=", "SLURM_NTASKS", "SLURM_NPROCS=", "SLURM_PROCID=", "SLURM_LOCALID="});
+    {"SLURM_STEP_NUM_TASKS=", "SLURM_NTASKS",
+     "SLURM_NPROCS=", "SLURM_PROCID=", "SLURM_LOCALID=", "RANK=", "WORLD_SIZE=", "LOCAL_RANK=",
+     "LOCAL_WORLD_SIZE=", "JOB_COMPLETION_INDEX=", "TORCHELASTIC_", "STEPWELL_LOCAL_RANKS="});
 
 std::set<std::string> variables_of_the_job() {
   const bool launched = environment_variable("SLURM_STEP_NUM_TASKS").has_value() ||
-                        environment_variable("OMPI_COMM_WORLD_SIZE").has_value();
+                        find_launcher(environment_variable).has_value();
   std::set<std::string> names;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;

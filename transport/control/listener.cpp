@@ -63,20 +63,27 @@ using CallerPtr = std::shared_ptr<Caller>;
 
 class Listener::Impl : public std::enable_shared_from_this<Impl> {
  public:
-  Impl(EventLoop::Impl& loop, Scope scope, int expected_peers, OnConnection on_connection)
+  Impl(EventLoop::Impl& loop, const Options& options, OnConnection on_connection)
       : loop_(loop),
-        max_invited_((2 * static_cast<std::size_t>(expected_peers)) + kMaxStrangers),
+        max_invited_((2 * static_cast<std::size_t>(options.expected_peers)) + kMaxStrangers),
         on_connection_(std::move(on_connection)) {
     invitation_.host = host_name();
-    invitation_.secret = proof::new_secret();
+    invitation_.secret = options.secret.empty() ? proof::new_secret() : options.secret;
     const std::vector<std::string> addresses =
-        scope == Scope::kLoopback
+        options.scope == Scope::kLoopback
             ? std::vector<std::string>{"127.0.0.1"}
             : advertised_addresses(interface_addresses(),
-                                   environment_variable("STEPWELL_INTERFACE").value_or(""));
-    SocketError error = listen_on(addresses);
+                                   options.interfaces.value_or(
+                                       environment_variable("STEPWELL_INTERFACE").value_or("")));
+    SocketError error = listen_on(addresses, options.port);
+    if (doors_.empty() && options.port != 0) {
+      throw make_error(ErrorCode::kFailed,
+                       "cannot listen for the other ranks on port {} of {}: {}; give each job a "
+                       "MASTER_PORT that is free, and only one process rank 0",
+                       options.port, invitation_.host, error.message());
+    }
     for (int i = 1; i < kPortAttempts && error == asio::error::address_in_use; ++i) {
-      error = listen_on(addresses);
+      error = listen_on(addresses, 0);
     }
     if (doors_.empty()) {
       throw make_error(ErrorCode::kFailed,
@@ -114,15 +121,18 @@ class Listener::Impl : public std::enable_shared_from_this<Impl> {
 
   // One port on all addresses. An address that cannot be bound, such as an IPv6 one that is still
   // being set up, is left out.
-  SocketError listen_on(const std::vector<std::string>& addresses) {
+  SocketError listen_on(const std::vector<std::string>& addresses, std::uint16_t port) {
     doors_.clear();
     invitation_.addresses.clear();
-    invitation_.port = 0;
+    invitation_.port = port;
     SocketError error;
     for (const std::string& address : addresses) {
       const Tcp::endpoint endpoint(asio::ip::make_address(address), invitation_.port);
       Tcp::acceptor acceptor(loop_.io);
       error = open_socket(acceptor, endpoint.protocol());
+      // The connections of the job before may still be closing.
+      if (!error && port != 0)
+        error = acceptor.set_option(Tcp::acceptor::reuse_address(true), error);
       if (!error) error = acceptor.bind(endpoint, error);
       if (!error) error = acceptor.listen(std::numeric_limits<int>::max(), error);
       if (error == asio::error::address_in_use) {
@@ -266,12 +276,15 @@ class Listener::Impl : public std::enable_shared_from_this<Impl> {
   std::atomic<bool> closed_ = false;
 };
 
-Listener::Listener(EventLoop& loop, Scope scope, int expected_peers, OnConnection on_connection) {
-  STEPWELL_CHECK(expected_peers >= 0);
-  allow_descriptors(expected_peers);
-  impl_ = std::make_shared<Impl>(loop.impl(), scope, expected_peers, std::move(on_connection));
+Listener::Listener(EventLoop& loop, const Options& options, OnConnection on_connection) {
+  STEPWELL_CHECK(options.expected_peers >= 0);
+  allow_descriptors(options.expected_peers);
+  impl_ = std::make_shared<Impl>(loop.impl(), options, std::move(on_connection));
   impl_->start();
 }
+
+Listener::Listener(EventLoop& loop, Scope scope, int expected_peers, OnConnection on_connection)
+    : Listener(loop, {scope, expected_peers}, std::move(on_connection)) {}
 
 Listener::~Listener() { impl_->close(); }
 

@@ -41,7 +41,7 @@ void check_size(std::size_t size) {
 MpiChannel::MpiChannel(MpiLibrary& library) : library_(library) {
   library_.call("count the ranks", [this](const MpiApi& api) {
     comm_ = api.world();
-    return api.rank_and_size(comm_, rank_, size_);
+    return api.rank_and_size(comm_, &rank_, &size_);
   });
 }
 
@@ -58,9 +58,9 @@ void MpiChannel::check_in_step() const {
 }
 
 bool MpiChannel::is_done(Request& request) {
-  bool done = false;
-  library_.call(request.what, [&](const MpiApi& api) { return api.test(request.handle, done); });
-  return done;
+  int done = 0;
+  library_.call(request.what, [&](const MpiApi& api) { return api.test(&request.handle, &done); });
+  return done != 0;
 }
 
 void MpiChannel::progress() {
@@ -114,8 +114,8 @@ void MpiChannel::wait_holding(std::shared_ptr<void> memory, const Poll& poll) {
 
 std::shared_ptr<MpiChannel> MpiChannel::duplicate(const Poll& poll) {
   auto copy = std::make_shared<MpiChannel>(library_);
-  start("make a communicator", [&](const MpiApi& api, MpiHandle comm, MpiHandle& request) {
-    return api.duplicate(comm, copy->comm_, request);
+  start("make a communicator", [&](const MpiApi& api, MpiHandle comm, MpiHandle* request) {
+    return api.duplicate(comm, &copy->comm_, request);
   });
   wait_holding(copy, poll);
   copy->owned_ = true;
@@ -127,7 +127,7 @@ std::shared_ptr<MpiChannel> MpiChannel::duplicate(const Poll& poll) {
 
 std::string MpiChannel::broadcast_bytes(std::string bytes, const Poll& poll) {
   const auto buffer = std::make_shared<std::string>(std::move(bytes));
-  start("broadcast", [&](const MpiApi& api, MpiHandle comm, MpiHandle& request) {
+  start("broadcast", [&](const MpiApi& api, MpiHandle comm, MpiHandle* request) {
     return api.broadcast(comm, buffer->data(), static_cast<int>(buffer->size()), request);
   });
   wait_holding(buffer, poll);
@@ -144,7 +144,7 @@ std::string MpiChannel::gather_padded(const std::string& bytes, std::size_t size
                                       const Poll& poll) {
   const auto buffer = std::make_shared<std::string>(size_each * size_, '\0');
   buffer->replace(size_each * rank_, bytes.size(), bytes);
-  start("gather", [&](const MpiApi& api, MpiHandle comm, MpiHandle& request) {
+  start("gather", [&](const MpiApi& api, MpiHandle comm, MpiHandle* request) {
     return api.all_gather(comm, buffer->data(), static_cast<int>(size_each), request);
   });
   wait_holding(buffer, poll);

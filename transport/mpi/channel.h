@@ -39,8 +39,8 @@ class MpiChannel {
   template <typename Action>
   void start(const char* what, const Action& action) {
     check_in_step();
-    MpiHandle request;
-    library_.call(what, [&](const MpiApi& api) { return action(api, comm_, request); });
+    MpiHandle request{};
+    library_.call(what, [&](const MpiApi& api) { return action(api, comm_, &request); });
     pending_.push_back({request, what});
     ++started_;
   }
@@ -70,7 +70,7 @@ class MpiChannel {
                                           const Poll& poll);
 
   MpiLibrary& library_;
-  MpiHandle comm_;
+  MpiHandle comm_{};
   bool owned_ = false;
   int rank_ = 0;
   int size_ = 0;

@@ -9,17 +9,16 @@
 #include <string>
 #include <vector>
 
-#include "transport/mpi/api.h"
-#include "transport/mpi/launcher.h"
+#include "transport/mpi/module.h"
 
 namespace stepwell {
 
 // MPI can be started only once in a process, so this is the one object that all runs share.
 class MpiLibrary {
  public:
-  // Loads the module. Unless the program has started MPI itself, starts it and has it finalized at
+  // Keeps the module. Unless the program has started MPI itself, starts it and has it finalized at
   // a clean exit. Ends the process if starting takes longer than `timeout`.
-  [[nodiscard]] static MpiLibrary& start(const Launcher& launcher, Duration timeout);
+  [[nodiscard]] static MpiLibrary& start(const MpiModule& module, int rank, Duration timeout);
 
   // Such as "Open MPI v4.1.4".
   [[nodiscard]] const std::string& name() const { return name_; }
@@ -45,7 +44,7 @@ class MpiLibrary {
   [[nodiscard]] std::shared_ptr<void> right_to_block();
 
  private:
-  MpiLibrary(const Launcher& launcher, Duration timeout);
+  MpiLibrary(const MpiModule& module, int rank, Duration timeout);
 
   void check_usable() const;
   [[noreturn]] void fail(const char* what, int code);

@@ -42,7 +42,7 @@ class MpiNetwork final : public Network {
 
   void send(std::span<const float> values, int to) override {
     for_each_piece(values, piece_for_sending(values.size()), [&](const float* piece, int count) {
-      channel_->start("send gradients", [&](const MpiApi& api, MpiHandle comm, MpiHandle& request) {
+      channel_->start("send gradients", [&](const MpiApi& api, MpiHandle comm, MpiHandle* request) {
         return api.send(comm, piece, count, to, request);
       });
     });
@@ -51,7 +51,7 @@ class MpiNetwork final : public Network {
   void receive(std::span<float> values, int from) override {
     for_each_piece(values, piece_for_sending(values.size()), [&](float* piece, int count) {
       channel_->start("receive gradients",
-                      [&](const MpiApi& api, MpiHandle comm, MpiHandle& request) {
+                      [&](const MpiApi& api, MpiHandle comm, MpiHandle* request) {
                         return api.receive(comm, piece, count, from, request);
                       });
     });
@@ -73,7 +73,7 @@ class MpiNetwork final : public Network {
   void all_reduce(std::span<float> values, const Poll& poll) override {
     for_each_piece(values, kFloatsInAPiece, [&](float* piece, int count) {
       if (right_to_block_) return sum_blocking(piece, count, poll);
-      channel_->start("sum gradients", [&](const MpiApi& api, MpiHandle comm, MpiHandle& request) {
+      channel_->start("sum gradients", [&](const MpiApi& api, MpiHandle comm, MpiHandle* request) {
         return api.sum(comm, piece, count, request);
       });
       channel_->wait(poll);
@@ -88,7 +88,7 @@ class MpiNetwork final : public Network {
   // The wait for a late or dead rank happens in the barrier, which can sleep and be given up.
   void sum_blocking(float* values, int count, const Poll& poll) {
     channel_->start("wait for all ranks",
-                    [](const MpiApi& api, MpiHandle comm, MpiHandle& request) {
+                    [](const MpiApi& api, MpiHandle comm, MpiHandle* request) {
                       return api.barrier(comm, request);
                     });
     channel_->wait(poll);
@@ -113,6 +113,7 @@ class MpiCommunicator final : public Communicator {
   [[nodiscard]] int size() const override { return channel_->size(); }
   [[nodiscard]] bool one_host() const override { return place_.topology.hosts() == 1; }
   [[nodiscard]] Settings versions() const override { return {{"MPI", channel_->library().name()}}; }
+  [[nodiscard]] Carrier carrier() const override { return {channel_->library().name()}; }
   [[nodiscard]] int local_rank() const override { return place_.local_rank(); }
 
   std::shared_ptr<Communicator> duplicate(const Poll& poll) override {
@@ -174,11 +175,15 @@ std::string host_identity() {
                      std::filesystem::read_symlink("/proc/self/ns/net", ignored).string());
 }
 
-std::shared_ptr<Communicator> open_mpi_world(const Launcher& launcher, const std::string& host,
-                                             Duration timeout) {
-  MpiLibrary& library = MpiLibrary::start(launcher, timeout);
+std::shared_ptr<Communicator> open_mpi_world(const MpiModule& module, const Launcher& launcher,
+                                             const std::string& host, Duration timeout) {
+  MpiLibrary& library = MpiLibrary::start(module, launcher.rank, timeout);
   MpiChannel world(library);
-  check_world(launcher, world.rank(), world.size(), library.name());
+  // A larger world is fine: srun gives each part of a heterogeneous job its own size.
+  if (world.size() < launcher.size.value_or(1) || world.size() <= launcher.rank) {
+    throw make_error(ErrorCode::kUnsupported, "{} sees only {} of the ranks that {} started",
+                     library.name(), world.size(), launcher.name);
+  }
 
   const Poll in_time = [&, start = std::chrono::steady_clock::now()] {
     if (std::chrono::steady_clock::now() - start < timeout) return;

@@ -71,6 +71,10 @@ class ExactSum final : public GradientSum, public SlicedSum, public InPlaceSum {
     if (network_) network_->abandon(workspace_);
   }
 
+  [[nodiscard]] bool shares_memory() const override {
+    return place_.topology.hosts() < place_.topology.ranks();
+  }
+
   void begin_step(const LaneSplit& split, const Poll& /*poll*/) override {
     if (split != split_ || split_.empty()) plan(split);
     next_turn_ = closed_ = stage_ = awaited_ = 0;

@@ -95,6 +95,19 @@ void check_ranks_agree(const GradientOptions& options, const Gather& gather) {
                    odd - all.begin(), *odd, all[0]);
 }
 
+Carrier describe_sum(const Communicator& group, const GradientSum& sum,
+                     const GradientOptions& options) {
+  Carrier carrier = group.carrier();
+  if (options.device.is_gpu() && options.transport == GpuTransport::kNccl) {
+    carrier = {"NCCL"};
+  } else if (sum.shares_memory()) {
+    carrier.name = group.one_host()
+                       ? "shared memory"
+                       : fmt::format("shared memory, and between hosts through {}", carrier.name);
+  }
+  return {"gradients are summed through " + carrier.name, carrier.warning};
+}
+
 Placement find_placement(int rank, const std::string& host, const Gather& gather) {
   Placement place{Topology(gather(host)), rank};
   place.crowded = is_crowded(place.topology.neighbours(rank), gather(allowed_processors()));

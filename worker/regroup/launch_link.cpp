@@ -16,9 +16,10 @@ LaunchLink::LaunchLink(std::int64_t member, RankContext& context) : context_(con
   const Invitation launch = Invitation::decode(
       from_hex(environment_variable(kRendezvousVariable).value_or("")).value_or(""));
   const bool one_host = std::ranges::all_of(launch.addresses, is_loopback);
-  switchboard_.emplace(loop_,
-                       one_host ? Listener::Scope::kLoopback : Listener::Scope::kAllInterfaces,
-                       std::min(context.options.gradients.lanes, kMaxElasticRanks));
+  switchboard_.emplace(
+      loop_,
+      Listener::Options{one_host ? Listener::Scope::kLoopback : Listener::Scope::kAllInterfaces,
+                        std::min(context.options.gradients.lanes, kMaxElasticRanks)});
   try {
     connection_ = connect(loop_, launch, wire::encode(MemberGreeting{.member = member}),
                           std::max<Duration>(context.options.timeouts.rank, 10s));
