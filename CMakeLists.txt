@@ -6,6 +6,11 @@ option(STEPWELL_PYTHON_PACKAGE "Build the Python package; always done with the t
 option(STEPWELL_WERROR "Treat compiler warnings as errors" OFF)
 set(STEPWELL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "stepwell needs GCC 12 or later, and this is ${CMAKE_CXX_COMPILER_VERSION}. "
+                      "Name another in CXX, or run scripts/wheel, which fetches its own.")
+endif()
+
 include(cmake/targets.cmake)
 
 find_package(Threads REQUIRED)

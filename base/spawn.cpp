@@ -8,6 +8,7 @@
 
 #include <array>
 #include <csignal>
+#include <filesystem>
 #include <system_error>
 
 namespace stepwell {
@@ -31,6 +32,15 @@ std::vector<char*> pointers(std::vector<std::string>& texts) {
   for (std::string& text : texts) result.push_back(text.data());
   result.push_back(nullptr);
   return result;
+}
+
+// One by one, since posix_spawn_file_actions_addclosefrom_np needs glibc 2.34.
+void close_other_files(posix_spawn_file_actions_t& files) {
+  std::error_code error;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", error)) {
+    const int descriptor = std::stoi(entry.path().filename().string());
+    if (descriptor > STDERR_FILENO) posix_spawn_file_actions_addclose(&files, descriptor);
+  }
 }
 
 }  // namespace
@@ -68,9 +78,7 @@ pid_t spawn(const Invocation& invocation, const SpawnOptions& options) {
   give(options.output, STDOUT_FILENO, O_WRONLY);
   give(options.errors, STDERR_FILENO, O_WRONLY);
   give(options.input, STDIN_FILENO, O_RDONLY);
-#if __GLIBC_PREREQ(2, 34)
-  if (options.close_other_files) posix_spawn_file_actions_addclosefrom_np(&files, 3);
-#endif
+  if (options.close_other_files) close_other_files(files);
 
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);

@@ -22,9 +22,8 @@ namespace {
 constexpr unsigned kGuardGraceSeconds = 2;
 
 void close_all_but_input() {
-#ifdef SYS_close_range
-  if (syscall(SYS_close_range, 1U, ~0U, 0U) == 0) return;
-#endif
+  constexpr long kCloseRange = 436;  // older headers lack SYS_close_range
+  if (syscall(kCloseRange, 1U, ~0U, 0U) == 0) return;
   for (int descriptor = 1; descriptor < 4096; ++descriptor) close(descriptor);
 }
 

@@ -11,5 +11,5 @@ target_include_directories(stepwell_onednn SYSTEM INTERFACE ${DNNL_INCLUDE_DIR})
 target_link_libraries(stepwell_onednn INTERFACE ${DNNL_LIBRARY} gomp)
 
 stepwell_library(models PRIVATE stepwell_worker stepwell_onednn ${DEFLATE_LIBRARY} ${XXHASH_LIBRARY})
-target_include_directories(stepwell_models SYSTEM PRIVATE ${DEFLATE_INCLUDE_DIR})
+target_include_directories(stepwell_models SYSTEM PRIVATE ${DEFLATE_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})
 set_source_files_properties(kernels.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math")

@@ -3,12 +3,12 @@
 
 #include <array>
 #include <atomic>
-#include <cstring>
 #include <mutex>
 #include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "worker/signal_name.h"
 
 namespace stepwell {
 namespace {
@@ -18,7 +18,7 @@ struct Catcher {
   std::atomic<int> arrivals{0};
   std::atomic<pid_t> process{0};
   int users = 0;
-  struct sigaction earlier{};
+  struct sigaction earlier {};
 };
 std::mutex catchers_mutex;
 std::array<Catcher, NSIG> catchers;
@@ -91,7 +91,7 @@ StopSignals::StopSignals(std::vector<int> signals) : signals_(std::move(signals)
     }
     if (catcher.users++ > 0) continue;
     catcher.arrivals = 0;
-    struct sigaction action{};
+    struct sigaction action {};
     action.sa_handler = on_signal;
     action.sa_flags = SA_RESTART | SA_ONSTACK;
     sigaction(signal, &action, &catcher.earlier);
@@ -119,8 +119,7 @@ int parse_signal(std::string_view name) {
   if (word.starts_with("sig")) word.erase(0, 3);
   std::int64_t number = parse_integer(word).value_or(0);
   for (int signal = 1; signal <= SIGSYS; ++signal) {
-    const char* known = sigabbrev_np(signal);
-    if (known != nullptr && to_lower(known) == word) number = signal;
+    if (to_lower(signal_name(signal)) == "sig" + word) number = signal;
   }
   if (!can_ask_to_stop(number)) throw bad_signal(name);
   return static_cast<int>(number);

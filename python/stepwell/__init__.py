@@ -1,5 +1,7 @@
 """Checkpoints that a training script can trust. docs/python.md is the manual."""
 
+import sys
+
 from . import _core, _workers
 from ._batches import Batches
 from ._errors import (
@@ -63,3 +65,10 @@ __all__ = [
 ]
 
 _workers.protect_forked_workers()
+
+# A free-threaded Python turns the GIL on for this package, unless it is told not to.
+if getattr(sys.flags, "gil", None) == 0:
+    _core.warn(
+        "stepwell needs the GIL, and may crash or save wrong state if threads use it without; "
+        "unset PYTHON_GIL, or leave out -X gil=0"
+    )

@@ -90,17 +90,34 @@ install_apart() {
   cp "$pin" "$folder/installed"
 }
 
+conda_client() {
+  local client
+  for client in "${MAMBA_EXE:-}" micromamba ~/.local/bin/micromamba mamba "${CONDA_EXE:-}" conda; do
+    if type -P "$client"; then return; fi
+  done
+  return 1
+}
+
+# install_conda_packages FOLDER PACKAGE...: makes FOLDER an environment with these from conda-forge.
+install_conda_packages() {
+  local folder=$1
+  shift
+  # An environment holds its own path, so one that was moved is made again.
+  if printf '%s\n' "$folder" "$@" | cmp -s - "$folder/installed"; then return; fi
+  say "Installing $* from conda-forge into $folder"
+  rm -rf "$folder"
+  "$(conda_client)" create --yes --quiet --prefix "$folder" \
+    --override-channels --channel conda-forge "$@" >&2
+  printf '%s\n' "$folder" "$@" >"$folder/installed"
+}
+
 # The S3 tests use MinIO if it is at .tools/minio/bin/minio, and otherwise moto.
 install_s3_server() {
-  local client
   if [[ -x .tools/minio/bin/minio ]]; then return; fi
-  for client in micromamba mamba conda; do
-    command -v "$client" >/dev/null || continue
-    say "Installing MinIO into .tools/minio with $client"
-    "$client" create --yes --quiet --prefix "$PWD/.tools/minio" \
-      --override-channels --channel conda-forge minio-server >&2
+  if conda_client >/dev/null; then
+    install_conda_packages "$PWD/.tools/minio" minio-server
     return
-  done
+  fi
   say "There is no micromamba, mamba or conda to install MinIO, so moto from PyPI stands in for it."
   install_python_packages requirements/moto.txt
 }

@@ -1,89 +1,284 @@
-"""`pip install` gives a package and a command that work away from the checkout."""
+"""`pip install` gives a package and a command that work away from the checkout.
+
+STEPWELL_TEST_WHEELS names a folder of wheels to test in place of building them.
+"""
 
 import json
 import os
+import platform
 import re
 import shlex
 import shutil
 import sys
+import sysconfig
 import zipfile
 
 import pytest
+from support.authorities import PLACES, ask_over_tls
+from support.job import require_mount_namespaces
+from support.processes import Processes
 from support.program import BUILD, ROOT, mpirun
+from support.python import ENVIRONMENT, SCRIPTS, python_under
 
 pytestmark = pytest.mark.long
 
 BUILD_TIME = 3600
-# With the flags of this build, ccache has its objects already.
-SAME_FLAGS = [
-    f"-D{line.replace(':BOOL', '')}"
-    for line in (BUILD / "CMakeCache.txt").read_text().splitlines()
-    if line.startswith("STEPWELL_WERROR:")
-]
-# What every Linux has, and what a wheel must leave to the cluster.
-NOT_CARRIED = re.compile(
-    r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|z|gcc_s|stdc\+\+|mpi|cuda|cudart|cublas.*|nccl))\.so"
-)
+ENVIRONMENTS = ROOT / "build-wheel"
+TOOLS = ENVIRONMENTS / "tools"
+MACHINE = platform.machine()
+PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t"]
+OWN_PYTHON = f"3.{sys.version_info.minor}"
+TORCH_VARIABLES = {name: value for name, value in ENVIRONMENT.items() if name != "PYTHONPATH"}
 
-SCRIPT = """
+SAVE = """
 import numpy as np, stepwell, sys
 assert stepwell.__file__.startswith(sys.prefix)
 weight = np.zeros(2, np.float32)
-with stepwell.Run("own-run", every=2) as run:
+with stepwell.Run(sys.argv[1], every=2) as run:
     run.track(weight=weight)
-    for step in run.steps(4):
+    for step in run.steps(int(sys.argv[2])):
         weight += 1
+assert weight[0] == run.step
+try:
+    stepwell.open("nowhere")
+except stepwell.NotFoundError:
+    print("an error crossed from C++")
 """
 
 
-def build(processes, *command, **variables):
-    """With the user's environment, which says where pip's index and ccache's files are."""
+def build(processes, *command, expect=0, **variables):
+    """With the user's environment, which says where the package indexes and ccache's files are."""
     # ccache tells locales apart.
     locale = [] if "LC_ALL" in os.environ else ["env", "-u", "LC_ALL"]
-    return processes.run(*locale, *command, env=dict(os.environ) | variables, timeout=BUILD_TIME)
+    variables = dict(os.environ) | variables
+    return processes.run(*locale, *command, env=variables, expect=expect, timeout=BUILD_TIME)
 
 
-@pytest.fixture
-def venv(processes, tmp_path):
-    folder = tmp_path / "new venv"
-    build(processes, sys.executable, "-m", "venv", folder)
+def in_shell(processes, *command, **options):
+    script = 'source "$0/scripts/lib/packages.sh" && "$@"'
+    return build(processes, "bash", "-ec", script, ROOT, *command, **options)
+
+
+def require_conda(processes):
+    if in_shell(processes, "conda_client", expect=None).status != 0:
+        pytest.skip("needs micromamba, mamba or conda")
+
+
+def conda_python(processes, version):
+    package = f"python={version}"
+    if version.endswith("t"):
+        package = f"{package[:-1]}=*_cp{version.replace('.', '')}"
+    folder = ENVIRONMENTS / f"python{version}"
+    in_shell(processes, "install_conda_packages", folder, package, CONDA_OVERRIDE_GLIBC="2.28")
+    return folder / "bin/python"
+
+
+def new_venv(processes, folder, python=sys.executable):
+    processes.run(python, "-m", "venv", "--without-pip", folder)
     return folder
 
 
-def check_that_it_trains(processes, stepwell, venv, config, location, undisturbed):
+def pip(venv):
+    """The newest at hand, since an old one does not run on the latest Pythons."""
+    python = TOOLS / "bin/python" if TOOLS.exists() else sys.executable
+    return [python, "-m", "pip", "--python", venv / "bin/python", "install", "--no-compile"]
+
+
+def borrow_frameworks(venv):
+    (packages,) = venv.glob("lib/python*/site-packages")
+    (packages / "frameworks.pth").write_text(sysconfig.get_path("purelib"))
+
+
+@pytest.fixture(scope="module")
+def wheels(tmp_path_factory):
+    if given := os.environ.get("STEPWELL_TEST_WHEELS"):
+        return ROOT / given
+    folder = tmp_path_factory.mktemp("wheels")
+    with Processes(tmp_path_factory.mktemp("building"), {}) as processes:
+        require_conda(processes)
+        printed = build(processes, ROOT / "scripts/wheel", "--out", folder).stdout.splitlines()
+    assert sorted(printed) == sorted(map(str, folder.iterdir()))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def installed(wheels, tmp_path_factory):
+    """An environment with the wheel, and with the frameworks of the tests' own."""
+    folder = tmp_path_factory.mktemp("installed")
+    with Processes(folder, {}) as processes:
+        venv = new_venv(processes, folder / "new venv", conda_python(processes, OWN_PYTHON))
+        borrow_frameworks(venv)
+        build(processes, *pip(venv), "--no-index", "--find-links", wheels, "stepwell")
+    return venv
+
+
+def check_the_command(processes, venv, config, location):
     command = venv / "bin/stepwell"
     processes.run(command, "train", config, "train.steps=10")
-    processes.run(*mpirun(2), command, "train", config, "train.steps=20")
+    under_mpi = processes.run(*mpirun(2), command, "train", config, "train.steps=20")
+    assert "warning" not in under_mpi.stderr
     processes.run(command, "launch", "-n", "3", "--", command, "train", config)
     listed = json.loads(processes.run(command, "ls", location, "--json").stdout)
     assert [checkpoint["ranks"] for checkpoint in listed] == [1, 2, 3, 3]
-    assert stepwell.weights_digest(location) == undisturbed()
 
-    processes.run(*mpirun(2), venv / "bin/python", "-c", SCRIPT)
-    assert [(one["step"], one["ranks"]) for one in stepwell.ls("own-run")] == [(2, 2), (4, 2)]
+    processes.run(command, "train", config, "run=undisturbed")
+    weights = []
+    for number, run in enumerate([location, "undisturbed"]):
+        processes.run(command, "export", run, f"model-{number}")
+        weights.append((processes.folder / f"model-{number}/model.safetensors").read_bytes())
+    assert len({file[8 + int.from_bytes(file[:8], "little") :] for file in weights}) == 1
+
+    uses_mpi = SAVE + "assert 'libmpi.so' in open('/proc/self/maps').read() and run.ranks == 2"
+    processes.run(*mpirun(2), venv / "bin/python", "-c", uses_mpi, "own-run", 4)
+
+
+def check_a_kill_and_a_resume(processes, venv):
+    launch = [venv / "bin/stepwell", "launch", "-n", "2", "--", venv / "bin/python"]
+    job = processes.run(*launch, SCRIPTS / "installed_job.py", env=TORCH_VARIABLES)
+    assert job.output.count("resumed from step 3 to the same weights") == 2
 
 
 @pytest.mark.parametrize("location", ["s3"], indirect=True)
-def test_a_wheel(processes, stepwell, venv, config, location, undisturbed, tmp_path):
-    wheel = build(processes, ROOT / "scripts/wheel", "--out", tmp_path, *SAME_FLAGS).stdout.strip()
-    assert "manylinux" in wheel
-    build(processes, venv / "bin/pip", "install", wheel)
-    check_that_it_trains(processes, stepwell, venv, config, location, undisturbed)
-
-    (package,) = venv.glob("lib/python*/site-packages/stepwell")
-    carried = list(package.with_suffix(".libs").iterdir())
-    assert not [path for path in carried if NOT_CARRIED.match(re.sub(r"-\w{8}\.", ".", path.name))]
-    for module in BUILD.glob("libstepwell_*.so"):
-        assert (package / module.name).exists()
-    for binary in [package / "stepwell", *package.glob("*.so"), *carried]:
-        needed = re.findall(r"NEEDED +(\S+)", processes.run("objdump", "-p", binary).stdout)
-        outside = set(needed) - {path.name for path in carried}
-        assert not [name for name in outside if not NOT_CARRIED.match(name)], binary
-    assert any(name.endswith("licenses/libcurl4") for name in zipfile.ZipFile(wheel).namelist())
+def test_the_wheels_command_trains(processes, installed, config, location):
+    check_the_command(processes, installed, config, location)
 
 
-def test_a_git_url(processes, stepwell, venv, config, location, undisturbed, tmp_path):
-    variables = {"CMAKE_ARGS": " ".join(SAME_FLAGS), "SKBUILD_BUILD_DIR": "build-wheel"}
+def test_a_job_from_the_wheel_is_killed_and_resumes(processes, installed):
+    check_a_kill_and_a_resume(processes, installed)
+
+
+@pytest.mark.parametrize("abi", ["cp311-cp311", "cp312-abi3", "cp313-cp313t", "cp314-cp314t"])
+def test_auditwheel_agrees_with_the_tag(processes, wheels, abi):
+    tag = f"manylinux_2_28_{MACHINE}"
+    (wheel,) = wheels.glob(f"stepwell-*-{abi}-{tag}.whl")
+    show = TOOLS / "bin/python", "-m", "auditwheel", "show", "--json", wheel
+    report = json.loads(processes.run(*show, env={"PYTHONPATH": str(TOOLS / "pypi")}).stdout)
+    assert int(re.fullmatch(r"manylinux_2_(\d+)_.*", report["overall_tag"])[1]) <= 28
+
+
+def test_a_wheel_has_its_licences_and_no_path_of_this_machine(wheels):
+    (wheel,) = wheels.glob("*-abi3-*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
+    assert [name for name, content in files.items() if bytes(ROOT) + b"/" in content] == []
+    licences = {
+        name.partition("/licenses/")[2]: content for name, content in files.items() if content
+    }
+    packages = [line.split()[0] for line in licences["README"].decode().splitlines()[1:]]
+    assert {"libcurl", "openssl", "onednn", "libstdcxx", "libboost-headers"} <= set(packages)
+    assert {*packages, "nanobind"} <= {name.partition("/")[0] for name in licences}
+    assert b"Version 3" in licences["libstdcxx/COPYING"]
+
+
+@pytest.mark.parametrize("version", PYTHONS)
+def test_each_python_saves_and_resumes(processes, wheels, tmp_path, version):
+    venv = new_venv(processes, tmp_path / "venv", conda_python(processes, version))
+    build(processes, *pip(venv), "--only-binary=:all:", "numpy")
+    build(processes, *pip(venv), "--no-index", "--find-links", wheels, "stepwell")
+    for steps in 2, 4:
+        assert "crossed" in processes.run(venv / "bin/python", "-c", SAVE, "run", steps).stdout
+    listed = json.loads(processes.run(venv / "bin/stepwell", "ls", "run", "--json").stdout)
+    assert [checkpoint["step"] for checkpoint in listed] == [2, 4]
+    if version.endswith("t"):
+        forced = processes.run(venv / "bin/python", "-Xgil=0", "-c", "import stepwell")
+        assert "PYTHON_GIL" in forced.stderr
+
+
+@pytest.fixture
+def rocky_8(processes, wheels):
+    """The words before a command that give it that system's glibc, libstdc++ and libgcc alone."""
+    require_mount_namespaces()
+    old = ENVIRONMENTS / "gcc8"
+    in_shell(processes, "install_conda_packages", old, "libstdcxx-ng=8", "libgcc-ng=8")
+    glibc = TOOLS / f"{MACHINE}-conda-linux-gnu/sysroot/lib64"
+    # Preloaded, or conda's Python would bring its own. The loader's cache names this system's.
+    script = """
+        mount --bind /dev/null /etc/ld.so.cache
+        mount --bind "$1" /lib64
+        export LD_PRELOAD="$2/libgcc_s.so.1 $2/libstdc++.so.6"
+        shift 2 && exec "$@"
+    """
+    return ["unshare", "--mount", "sh", "-ec", script, "sh", glibc, old / "lib"]
+
+
+@pytest.mark.parametrize("location", ["s3"], indirect=True)
+def test_glibc_2_28_runs_the_package_and_the_program(processes, installed, rocky_8, config, location):
+    report = "import os; print(os.confstr('CS_GNU_LIBC_VERSION'), open('/proc/self/maps').read())"
+    ran = processes.run(*rocky_8, installed / "bin/python", "-c", SAVE + report, location + "b", 4)
+    assert "glibc 2.28" in ran.stdout
+    assert "libstdc++.so.6.0.25" in ran.stdout
+    assert not re.search(r"/lib/\w+-linux-gnu/", ran.stdout)
+    (program,) = installed.glob("lib/python*/site-packages/stepwell/stepwell")
+    processes.run(*rocky_8, program, "train", config)
+    processes.run(*rocky_8, program, "verify", location)
+
+
+def test_glibc_2_28_runs_a_job_that_is_killed_and_resumes(processes, installed, rocky_8):
+    def run(expect):
+        torchrun = [installed / "bin/python", *python_under("torchrun", 2)[1:]]
+        job = SCRIPTS / "installed_job.py"
+        return processes.run(*rocky_8, *torchrun, job, env=TORCH_VARIABLES, expect=expect)
+
+    assert "SIGKILL" in run(expect=1).stderr
+    assert run(expect=0).stdout.count("resumed from step 3 to the same weights") == 2
+
+
+NEIGHBOURS = """
+import ctypes, importlib, sys
+for name in sys.argv[2:]:
+    ctypes.CDLL(name, ctypes.RTLD_GLOBAL) if ".so" in name else importlib.import_module(name)
+import jax, pytest, ssl, stepwell, torch
+
+torch.set_num_threads(2)
+state = {"torch": torch.ones(256, 256), "jax": jax.numpy.ones((8, 8))}
+with stepwell.Run(sys.argv[1], every=1) as run:
+    run.track(state=state)
+    for step in run.steps(2):
+        state.update({name: value @ value for name, value in state.items()})
+        # Each throws in C++.
+        pytest.raises(RuntimeError, torch.mm, torch.ones(2, 3), torch.ones(2, 3))
+        pytest.raises(jax.errors.JaxRuntimeError, jax.numpy.empty, 2**48)
+        pytest.raises(stepwell.InvalidError, stepwell.open, "nowhere://run")
+assert (state["torch"][0, 0], state["jax"][0, 0], run.published_step) == (256**3, 8**3, 2)
+ssl.create_default_context()
+"""
+# As an MPI brings them, for all to see.
+SYSTEM_LIBRARIES = ["libstdc++.so.6", "libcrypto.so.3", "libcurl.so.4", "libgomp.so.1"]
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
+def test_the_wheel_lives_beside_the_frameworks(processes, installed, s3, serve, certificate, order):
+    secure = serve(s3.server.forward, certificate)
+    variables = {"AWS_ENDPOINT_URL_S3": secure.url, "AWS_CA_BUNDLE": str(certificate.file)}
+    names = ["stepwell", "jax", "torch", *SYSTEM_LIBRARIES][::order]
+    # conda's Python would find conda's libraries.
+    (packages,) = installed.glob("lib/python*/site-packages")
+    variables |= {"PYTHONPATH": str(packages), "JAX_PLATFORMS": "cpu"}
+    processes.run(sys.executable, "-c", NEIGHBOURS, s3.location, *names, env=variables)
+    assert secure.connections
+
+
+@pytest.mark.parametrize("place", [*PLACES.values(), "/etc/elsewhere"], ids=[*PLACES, "none"])
+def test_the_wheel_finds_the_systems_authorities(processes, installed, serve, certificate, place):
+    reached, errors = ask_over_tls(processes, installed / "bin/stepwell", serve, certificate, place)
+    assert reached == (place in PLACES.values()), errors
+
+
+@pytest.fixture
+def git_url(processes):
+    return f"git+{ROOT.as_uri()}@{processes.run('git', '-C', ROOT, 'rev-parse', 'HEAD').stdout.strip()}"
+
+
+def without_headers():
+    """The words before a command that hide every -dev package from it."""
+    require_mount_namespaces()
+    return ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs none /usr/include; exec "$@"', "sh"]
+
+
+def test_a_git_url_with_the_systems_libraries(processes, git_url, config, location, tmp_path):
+    # With the flags of this build, ccache has its objects already.
+    werror = "STEPWELL_WERROR:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
+    variables = {"SKBUILD_CMAKE_DEFINE": f"STEPWELL_WERROR={werror}", "SKBUILD_BUILD_DIR": "build"}
     if shutil.which("ccache"):
         # Makes pip's clone look like this checkout, to ccache and to __FILE__.
         launcher = tmp_path / "cached"
@@ -94,6 +289,28 @@ def test_a_git_url(processes, stepwell, venv, config, location, undisturbed, tmp
         launcher.chmod(0o755)
         variables["CMAKE_CXX_COMPILER_LAUNCHER"] = str(launcher)
         variables["CXX"] = os.environ.get("CXX", "c++")
-    commit = processes.run("git", "-C", ROOT, "rev-parse", "HEAD").stdout.strip()
-    build(processes, venv / "bin/pip", "install", f"git+{ROOT.as_uri()}@{commit}", **variables)
-    check_that_it_trains(processes, stepwell, venv, config, location, undisturbed)
+    venv = new_venv(processes, tmp_path / "new venv")
+    build(processes, *pip(venv), "--no-cache-dir", git_url, **variables)
+    assert not list(venv.glob("lib/python*/site-packages/stepwell.libs"))
+    check_the_command(processes, venv, config, location)
+    borrow_frameworks(venv)
+    check_a_kill_and_a_resume(processes, venv)
+
+
+def test_a_git_url_without_them(processes, git_url, config, location, tmp_path):
+    require_conda(processes)
+    venv = new_venv(processes, tmp_path / "new venv")
+    build(processes, *without_headers(), *pip(venv), "--no-cache-dir", git_url)
+    check_the_command(processes, venv, config, location)
+    borrow_frameworks(venv)
+    check_a_kill_and_a_resume(processes, venv)
+
+
+def test_a_git_url_without_conda_either_says_what_to_run(processes, git_url, tmp_path):
+    variables = {"PATH": "/usr/bin:/bin", "MAMBA_EXE": "", "CONDA_EXE": ""}
+    if in_shell(processes, "conda_client", expect=None, **variables).status == 0:
+        pytest.skip("cannot hide this machine's conda client")
+    command = [*without_headers(), *pip(new_venv(processes, tmp_path / "venv")), "--no-cache-dir"]
+    errors = build(processes, *command, git_url, expect=1, **variables).stderr
+    first_lines = errors.partition("lines of output]")[2].strip().splitlines()[:3]
+    assert "micro.mamba.pm/install.sh" in first_lines[-1]

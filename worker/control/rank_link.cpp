@@ -1,9 +1,8 @@
 #include "worker/control/rank_link.h"
 
-#include <cstring>
-
 #include "base/error.h"
 #include "base/machine.h"
+#include "worker/signal_name.h"
 
 namespace stepwell {
 namespace {
@@ -21,11 +20,6 @@ int checked_size(const Communicator& group) {
   if (group.size() <= kMaxRanksInJob) return group.size();
   throw invalid("the job has {} ranks, and the limit is {}; give each rank more of the work",
                 group.size(), kMaxRanksInJob);
-}
-
-std::string signal_name(int signal) {
-  const char* name = sigabbrev_np(signal);
-  return name != nullptr ? fmt::format("SIG{}", name) : fmt::format("signal {}", signal);
 }
 
 // Most messages come from background threads, where an exception would end the process.
@@ -264,8 +258,9 @@ void RankLink::send_to_master(const ToMaster& message) {
 }
 
 void RankLink::report_progress() {
-  auto beat =
-      mailbox_.with([](const Rank& rank) { return to_master::Beat{rank.progress, rank.pace}; });
+  auto beat = mailbox_.with([](const Rank& rank) {
+    return to_master::Beat{rank.progress, rank.pace};
+  });
   inspector_.add_waiting_to(beat.pace);
   send_(std::move(beat));
 }

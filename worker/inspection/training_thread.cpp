@@ -123,6 +123,9 @@ bool has_yielded_between(const Line& schedstat_before, const Line& schedstat_aft
   return after.run_ns - before.run_ns < kLongestTurnNs * (after.count - before.count);
 }
 
+// glibc 2.28 has no gettid and no tgkill.
+pid_t this_thread_id() { return static_cast<pid_t>(syscall(SYS_gettid)); }
+
 // One capture at a time, shared with the signal's handler.
 struct Capture {
   static constexpr pid_t kNobody = 0;
@@ -142,7 +145,7 @@ struct Capture {
 
 void take_capture(int /*signal*/, siginfo_t* /*info*/, void* context) {
   const int error = errno;
-  pid_t self = gettid();
+  pid_t self = this_thread_id();
   if (!capture.wanted.compare_exchange_strong(self, Capture::kTaken)) return;
   const mcontext_t& registers = static_cast<ucontext_t*>(context)->uc_mcontext;
 #ifdef __x86_64__
@@ -163,14 +166,14 @@ void take_capture(int /*signal*/, siginfo_t* /*info*/, void* context) {
 // since.
 int capture_signal() {
   const auto handler_of = [](int signal) {
-    struct sigaction action{};
+    struct sigaction action {};
     sigaction(signal, nullptr, &action);
     return action.sa_sigaction;
   };
   static const int chosen = [&] {
     for (int signal = SIGRTMAX - 8; signal > SIGRTMIN; --signal) {
       if (handler_of(signal) != nullptr) continue;
-      struct sigaction action{};
+      struct sigaction action {};
       action.sa_sigaction = take_capture;
       action.sa_flags = SA_SIGINFO | SA_RESTART | SA_ONSTACK;
       if (sigaction(signal, &action, nullptr) == 0) return signal;
@@ -236,7 +239,7 @@ Captured unwind(pid_t thread) {
   std::array<void*, 2> unused{};
   backtrace(unused.data(), unused.size());
   return capture_thread(thread, waiting_code(), 500ms,
-                        [&](int signal) { tgkill(getpid(), thread, signal); });
+                        [&](int signal) { syscall(SYS_tgkill, getpid(), thread, signal); });
 }
 
 std::vector<StackFrame> frames_of(const std::vector<Address>& addresses) {
@@ -255,7 +258,7 @@ std::vector<StackFrame> frames_of(const std::vector<Address>& addresses) {
 }  // namespace
 
 TrainingThread::TrainingThread()
-    : id_(gettid()),
+    : id_(this_thread_id()),
       handle_(pthread_self()),
       syscall_(open("/proc/thread-self/syscall", O_RDONLY | O_CLOEXEC)),
       schedstat_(open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC)) {

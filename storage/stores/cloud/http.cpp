@@ -30,6 +30,24 @@ void start_curl() {
   }
 }
 
+// libcurl knows only the place of the system that built it, which a wheel has left behind. Empty if
+// this host has no such file.
+std::string find_system_authorities() {
+  start_curl();
+  for (const char* file : {
+           "/etc/ssl/certs/ca-certificates.crt",                 // Debian, Ubuntu, Arch
+           "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",  // Red Hat and its kin
+           "/etc/pki/tls/certs/ca-bundle.crt",                   // its older name
+           "/etc/ssl/ca-bundle.pem",                             // SUSE
+           "/var/lib/ca-certificates/ca-bundle.pem",             // what that links to
+           "/etc/ssl/cert.pem",
+           curl_version_info(CURLVERSION_NOW)->cainfo,
+       }) {
+    if (file != nullptr && access(file, R_OK) == 0) return file;
+  }
+  return "";
+}
+
 std::optional<std::int64_t> parse_http_date(const std::string& text) {
   const std::int64_t seconds = curl_getdate(text.c_str(), nullptr);
   return seconds > 0 ? std::optional(seconds * 1000) : std::nullopt;
@@ -110,6 +128,15 @@ class Exchange {
   Exchange(const Exchange&) = delete;
   Exchange& operator=(const Exchange&) = delete;
 
+  void trust_system(const std::string& ca_file) {
+    for (const CURLoption option : {CURLOPT_CAINFO, CURLOPT_PROXY_CAINFO}) {
+      set(option, ca_file.empty() ? nullptr : ca_file.c_str());
+    }
+    set(CURLOPT_CAPATH, "/etc/ssl/certs");
+    set(CURLOPT_PROXY_CAPATH, "/etc/ssl/certs");
+  }
+
+  // For the server. A proxy is still checked against the system's.
   void trust_only(const std::string& ca_file) {
     set(CURLOPT_CAINFO, ca_file.c_str());
     set(CURLOPT_CAPATH, static_cast<const char*>(nullptr));
@@ -303,7 +330,10 @@ struct HttpClient::Connection {
   std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> easy{curl_easy_init(), curl_easy_cleanup};
 };
 
-HttpClient::HttpClient(std::string ca_file) : ca_file_(std::move(ca_file)), process_(getpid()) {}
+HttpClient::HttpClient(std::string ca_file)
+    : ca_file_(std::move(ca_file)),
+      system_ca_file_(find_system_authorities()),
+      process_(getpid()) {}
 
 HttpClient::~HttpClient() { disown_after_fork(); }
 
@@ -321,7 +351,6 @@ std::unique_ptr<HttpClient::Connection> HttpClient::borrow() {
   const std::scoped_lock lock(mutex_);
   disown_after_fork();
   if (idle_.empty()) {
-    start_curl();
     auto fresh = std::make_unique<Connection>();
     if (!fresh->multi || !fresh->easy) throw std::bad_alloc();
     return fresh;
@@ -337,8 +366,12 @@ HttpResponse HttpClient::send(const HttpRequest& request, const HttpLimits& limi
   HttpResponse response;
   {
     Exchange exchange(request, clock, connection->multi.get(), connection->easy.get());
+    exchange.trust_system(system_ca_file_);
     if (!ca_file_.empty()) exchange.trust_only(ca_file_);
     response = exchange.run(limits);
+  }
+  if (response.failure == Failure::kRefused && ca_file_.empty() && system_ca_file_.empty()) {
+    response.failure_text += "; this host has no list of authorities, so install ca-certificates";
   }
   const std::scoped_lock lock(mutex_);
   if (response.failure == Failure::kStalled) {

@@ -93,6 +93,7 @@ class HttpClient {
   void disown_after_fork();
 
   std::string ca_file_;
+  std::string system_ca_file_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Connection>> idle_;
   pid_t process_;
