@@ -2,7 +2,7 @@
 # ../lib/stepwell, so the layout is fixed and a prefix can be moved.
 
 set(modules "")
-foreach(module stepwell_mpi stepwell_cuda)
+foreach(module stepwell_mpi)
   if(TARGET ${module})
     list(APPEND modules ${module})
   endif()

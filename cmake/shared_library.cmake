@@ -1,4 +1,4 @@
-# libstepwell.so, which is what other projects link. It loads the MPI and CUDA modules from its own
+# libstepwell.so, which is what other projects link. It loads the MPI module from its own
 # folder, so a program that uses it has nothing to copy or to find.
 
 set(parts stepwell_c_api stepwell_trials stepwell_worker stepwell_coordinator stepwell_transport

@@ -34,7 +34,9 @@ class GpuBuffer {
 };
 
 // Lets a GPU copy to and from these whole pages in the background, while the result lives.
+// Where the host refuses, it warns once, and those copies block the thread that starts them.
 [[nodiscard]] GpuHandle pin_memory(const Gpu& gpu, MutableBytes pages);
+[[nodiscard]] bool pinning_failed();
 
 class PinnedBuffer {
  public:
@@ -64,6 +66,7 @@ class GpuEvent {
 
   explicit GpuEvent(const Gpu& gpu);
 
+  // Throws kInvalid if the stream is being captured into a graph.
   void record(GpuStream stream);
 
   // Work that is added to `stream` from now on waits for it.

@@ -28,7 +28,7 @@ set_target_properties(stepwell_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPU
 file(MAKE_DIRECTORY ${package})
 file(GLOB files CONFIGURE_DEPENDS stepwell/*.py stepwell/*.pyi stepwell/py.typed)
 # stepwell looks for its modules beside the extension.
-foreach(module stepwell_mpi stepwell_cuda)
+foreach(module stepwell_mpi)
   if(TARGET ${module})
     list(APPEND files ${PROJECT_BINARY_DIR}/lib${module}.so)
   endif()

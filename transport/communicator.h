@@ -78,6 +78,9 @@ class GradientSum {
  public:
   virtual ~GradientSum() = default;
 
+  // Before a step with another split: takes the memory for it, or says why it cannot be had.
+  [[nodiscard]] virtual std::string make_room(const LaneSplit& /*split*/) { return {}; }
+
   // All ranks pass the same split; it may differ from step to step.
   virtual void begin_step(const LaneSplit& split, const Poll& poll) = 0;
 

@@ -54,6 +54,10 @@ Auditor::Auditor(RankLink& link, const GpuStream& stream)
     link.env().log.warn("no lane is audited, as that takes {}",
                         link.size() == 1 ? "two ranks" : "two hosts with one type of processor");
   }
+  // Now, since later on the framework may hold all of the GPU's memory.
+  if (!stopped_ && options_.device.is_gpu()) {
+    spare_on_gpu_ = GpuBuffer(Gpu(options_.device), bytes_, "an audit");
+  }
 }
 
 void Auditor::begin_step(const LaneSplit& split) {
@@ -80,10 +84,8 @@ void Auditor::take_back() {
 Lane Auditor::spare_lane() {
   Lane lane{.index = audit_->lane, .accumulate = options_.clear};
   if (options_.device.is_gpu()) {
-    const Gpu gpu(options_.device);
-    if (spare_on_gpu_.bytes() == 0) spare_on_gpu_ = GpuBuffer(gpu, bytes_, "an audit");
     lane.data = spare_on_gpu_.data<void>();
-    if (options_.clear) gpu.clear(lane.data, bytes_, stream_);
+    if (options_.clear) Gpu(options_.device).clear(lane.data, bytes_, stream_);
   } else {
     if (spare_.bytes().empty()) spare_ = PageBuffer(bytes_);
     lane.data = spare_.bytes().data();

@@ -21,7 +21,14 @@ void Generation::start(const Succession& succession, const std::function<void()>
   const bool in_mid_run = succession.step.has_value();
   const TrackedState nothing;
   roster_ = compare_ranks(link_, ranks.versions(), in_mid_run ? nothing : tensors);
-  if (options.gradients.count > 0) lanes_.emplace(link_, ranks, tensors.stream());
+  try {
+    if (options.gradients.count > 0) lanes_.emplace(link_, ranks, tensors.stream());
+  } catch (const Error& error) {
+    // By now the framework may hold all of the GPU's memory, which it does not after a restart.
+    if (!in_mid_run || !options.gradients.device.is_gpu() || error.code() != ErrorCode::kInvalid)
+      throw;
+    throw Error(ErrorCode::kFailed, error.what());
+  }
   if (lanes_ && link_.rank() == 0 && !in_mid_run) {
     if (const auto idle = describe_idle_ranks(options.gradients.lanes, link_.size())) {
       link_.env().log.warn("{}", *idle);

@@ -47,10 +47,25 @@ std::unique_ptr<GradientSum> LaneLoop::make_sum(const GpuStream& stream) {
                       split_, poll_);
 }
 
+void LaneLoop::move_lanes() {
+  LaneSplit split = std::exchange(next_split_, {});
+  const auto all_have_room = [&](const std::vector<std::string>& objections) {
+    const auto first = std::ranges::find_if_not(objections, &std::string::empty);
+    if (first == objections.end()) return true;
+    link_.env().log.warn("the lanes stay where they were after all: {}", *first);
+    return false;
+  };
+  if (!link_.options().gradients.device.is_gpu() ||
+      typed_round(link_, "moving lanes", sum_->make_room(split), all_have_room)) {
+    split_ = std::move(split);
+  }
+}
+
 std::optional<Lane> LaneLoop::next_lane() {
   const Clock& clock = *link_.env().clock;
   if (phase_ == Phase::kLanesDone) return std::nullopt;
   if (phase_ == Phase::kBetweenSteps) {
+    if (!next_split_.empty()) move_lanes();
     meet("the start of the step", [&] { sum_->begin_step(split_, poll_); });
     phase_ = Phase::kInLanes;
     phase_began_ = clock.now();

@@ -11,8 +11,8 @@ class LaneLoop {
   // A collective: all ranks make theirs together. `stream` is read at each use.
   LaneLoop(RankLink& link, Communicator& group, const GpuStream& stream);
 
-  // From the next step on.
-  void set_split(LaneSplit split) { split_ = std::move(split); }
+  // From the next step on, if all ranks have the memory for it.
+  void set_split(LaneSplit split) { next_split_ = std::move(split); }
 
   [[nodiscard]] bool in_step() const { return phase_ != Phase::kBetweenSteps; }
   [[nodiscard]] bool lanes_done() const { return phase_ == Phase::kLanesDone; }
@@ -50,6 +50,7 @@ class LaneLoop {
 
   [[nodiscard]] std::unique_ptr<GradientSum> make_sum(const GpuStream& stream);
 
+  void move_lanes();
   void end_step();
 
   RankLink& link_;
@@ -60,6 +61,7 @@ class LaneLoop {
   std::optional<std::span<const float>> early_sum_;
   std::optional<Auditor> auditor_;
   LaneSplit split_;
+  LaneSplit next_split_;
   Phase phase_ = Phase::kBetweenSteps;
   Instant phase_began_;
   std::int64_t lanes_ = 0;

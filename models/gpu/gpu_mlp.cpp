@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "device/uploader.h"
 
 namespace stepwell::models {
@@ -31,20 +30,9 @@ GpuMlp::GpuMlp(const Gpu& gpu, Mlp& model, const Dataset& data, std::int64_t bat
       lanes_(lanes),
       rows_per_lane_(static_cast<int>(divide_up(batch, lanes))),
       group_(group_for(count_, rows_per_lane_, lanes)),
+      blas_(gpu),
       data_is_bytes_(!data.bytes().empty()) {
   gpu.load_kernels();
-  void* handle = nullptr;
-  const CudaStatus status = gpu.api().blas().create(handle, blas_version_);
-  // It can report a lack of memory as "not initialized".
-  if (status.kind == CudaStatus::Kind::kFailed) {
-    throw invalid("cuBLAS does not start on {}: {}. The GPU may have too little memory left",
-                  gpu.name(), status.text);
-  }
-  gpu.check(status);
-  blas_ = {handle, [gpu](void* owned) {
-             gpu.quietly([&](const CudaApi& api) { api.blas().destroy(owned); });
-           }};
-
   data_ = uploaded(gpu, data_is_bytes_ ? data.bytes() : std::as_bytes(data.floats()),
                    "the training data");
   labels_ = uploaded(gpu, std::as_bytes(data.labels()), "the training data");
@@ -77,10 +65,6 @@ const float* GpuMlp::input_of(std::size_t layer) const {
   return layer == 0 ? inputs_.data() : layers_[layer - 1].output.data();
 }
 
-void GpuMlp::multiply(const GpuProduct& product) const {
-  gpu_.check(gpu_.api().blas().multiply(blas_.get(), product));
-}
-
 void GpuMlp::forward(Samples batch, const LaneRows& rows) {
   const int width = layers_.front().in;
   gpu_.launch(GatherRows{data_is_bytes_ ? data_.data<std::uint8_t>() : nullptr,
@@ -89,13 +73,13 @@ void GpuMlp::forward(Samples batch, const LaneRows& rows) {
               values(width), nullptr);
   for (std::size_t i = 0; i < layers_.size(); ++i) {
     const Layer& layer = layers_[i];
-    multiply({.a = input_of(i),
-              .b = parameters_.data() + layer.weight,
-              .c = layer.output.data(),
-              .rows = group_ * rows_per_lane_,
-              .columns = layer.out,
-              .depth = layer.in,
-              .b_transposed = true});
+    blas_.multiply({.a = input_of(i),
+                    .b = parameters_.data() + layer.weight,
+                    .c = layer.output.data(),
+                    .rows = group_ * rows_per_lane_,
+                    .columns = layer.out,
+                    .depth = layer.in,
+                    .b_transposed = true});
     gpu_.launch(AddBias{layer.output.data(), parameters_.data() + layer.bias,
                         static_cast<std::size_t>(layer.out), i + 1 < layers_.size()},
                 values(layer.out), nullptr);
@@ -120,24 +104,24 @@ void GpuMlp::gradients(Samples batch, int first_lane, float* out, std::size_t st
   for (std::size_t i = layers_.size(); i-- > 0;) {
     const Layer& layer = layers_[i];
     sum_columns(layer.slope, layer.out, layer.bias);
-    multiply({.a = layer.slope.data(),
-              .b = input_of(i),
-              .c = out + layer.weight,
-              .rows = layer.out,
-              .columns = layer.in,
-              .depth = rows_per_lane_,
-              .a_transposed = true,
-              .batches = group_,
-              .c_stride = static_cast<std::int64_t>(stride)});
+    blas_.multiply({.a = layer.slope.data(),
+                    .b = input_of(i),
+                    .c = out + layer.weight,
+                    .rows = layer.out,
+                    .columns = layer.in,
+                    .depth = rows_per_lane_,
+                    .a_transposed = true,
+                    .batches = group_,
+                    .c_stride = static_cast<std::int64_t>(stride)});
     if (ready) ready(layer.weight);
     if (i == 0) break;
     const Layer& below = layers_[i - 1];
-    multiply({.a = layer.slope.data(),
-              .b = parameters_.data() + layer.weight,
-              .c = below.slope.data(),
-              .rows = group_ * rows_per_lane_,
-              .columns = layer.in,
-              .depth = layer.out});
+    blas_.multiply({.a = layer.slope.data(),
+                    .b = parameters_.data() + layer.weight,
+                    .c = below.slope.data(),
+                    .rows = group_ * rows_per_lane_,
+                    .columns = layer.in,
+                    .depth = layer.out});
     gpu_.launch(ReluBackward{below.output.data(), below.slope.data()}, values(layer.in), nullptr);
   }
 }

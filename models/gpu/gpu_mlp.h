@@ -1,7 +1,7 @@
 #pragma once
 
+#include "device/blas.h"
 #include "device/mlp_kernels.h"
-#include "device/resources.h"
 #include "models/mlp.h"
 
 namespace stepwell::models {
@@ -21,7 +21,7 @@ class GpuMlp {
 
   [[nodiscard]] std::span<float> parameters() const { return {parameters_.data(), count_}; }
   [[nodiscard]] int lanes_in_group() const { return group_; }
-  [[nodiscard]] int blas_version() const { return blas_version_; }
+  [[nodiscard]] int blas_version() const { return blas_.version(); }
 
   // Overwrites a gradient for each lane of the group, `stride` apart from `out` on: that of the
   // lane's summed loss, and then that loss. `batch` is on the GPU.
@@ -40,7 +40,6 @@ class GpuMlp {
   [[nodiscard]] std::size_t values(std::int64_t width) const;
   [[nodiscard]] GpuBuffer matrix(std::int64_t width) const;
   [[nodiscard]] const float* input_of(std::size_t layer) const;
-  void multiply(const GpuProduct& product) const;
   void forward(Samples batch, const LaneRows& rows);
 
   Gpu gpu_;
@@ -48,8 +47,7 @@ class GpuMlp {
   int lanes_;
   int rows_per_lane_;
   int group_;
-  GpuHandle blas_;
-  int blas_version_ = 0;
+  Blas blas_;
   bool data_is_bytes_;
   GpuBuffer data_;
   GpuBuffer labels_;

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # gpu_bundle.sh FILE: packs what scripts/test-gpu runs, with Open MPI, pytest and every library but
-# CUDA's. Run it from the project's root, after the build.
+# NVIDIA's. Run it from the project's root, after the build.
 set -euo pipefail
 file=$1
 work=$(mktemp -d)
@@ -25,7 +25,7 @@ cp -r "$packages/nanobind" "$root/binding"
 find "$root" -name __pycache__ -prune -exec rm -r {} +
 
 programs=(stepwell gpu_test transport_suite gpu_bench)
-for name in "${programs[@]}" libstepwell_{mpi,cuda}.so "$(readlink build/libstepwell.so)"; do
+for name in "${programs[@]}" libstepwell_mpi.so "$(readlink build/libstepwell.so)"; do
   strip -o "$root/programs/$name" "build/$name"
 done
 cp -a build/stand_in "$root/build"
@@ -39,7 +39,7 @@ rm -f "$root"/mpi/lib/mca_*_{ucx,uct,ofi,openib,psm,psm2,flux,romio*,ompio,avx}.
 cp -rL "$(mpi_path pkgdatadir)" "$root/mpi/share"
 
 ldd "$root"/programs/* "$root"/mpi/lib/*.so | awk '$2 == "=>" && $3 ~ /^\// { print $3 }' | sort -u |
-  grep -v /libcudart | xargs cp -L -t "$root/lib"
+  xargs cp -L -t "$root/lib"
 libc=$(dirname "$(ldd build/stepwell | awk '$1 == "libc.so.6" { print $3 }')")
 for name in libc.so.6 libm.so.6 libdl.so.2 libpthread.so.0 librt.so.1 libresolv.so.2 libutil.so.1; do
   rm -f "$root/lib/$name"

@@ -1,5 +1,6 @@
 """`device: cuda`, on the stand-in for CUDA, or on as many real GPUs as STEPWELL_TEST_GPUS says."""
 
+import ctypes.util
 import json
 import os
 import random
@@ -19,7 +20,7 @@ from support.workload import CLASSES, ENDLESS, FEATURES
 REAL_GPUS = int(os.environ.get("STEPWELL_TEST_GPUS", "0"))
 STAND_IN = BUILD / "stand_in"
 AS_OWN_HOST = ROOT / "tests/gpu/as_own_host.sh"
-MODULE = "libstepwell_cuda.so"
+NO_DRIVER = not REAL_GPUS and ctypes.util.find_library("cuda") is None
 
 stand_in_only = pytest.mark.skipif(REAL_GPUS > 0, reason="needs a GPU that fails on request")
 
@@ -57,7 +58,7 @@ def gpus(stepwell, config, environment, tmp_path):
         environment["LD_LIBRARY_PATH"] = ":".join(folders)
         environment["STAND_IN_FOLDER"] = str(tmp_path / "messages")
     else:
-        pytest.skip("stepwell was built without CUDA and NCCL")
+        pytest.skip("the stand-in needs the headers of CUDA and NCCL")
     return Gpus(stepwell, config)
 
 
@@ -187,16 +188,77 @@ def test_a_job_that_is_shown_no_gpu_is_refused(gpus, location):
     [
         ("DRIVER", "11040", "is too old: it supports CUDA 11.4"),
         ("MEMORY", "10000", "too little memory for the training data: that takes 40"),
-        ("FAIL", "cudaMalloc:16", "too little memory for the gradients"),
+        ("FAIL", "cuMemAlloc_v2:16", "too little memory for the gradients"),
         ("FAIL", "cublasCreate:1", "too little memory (cublasCreate"),
-        ("FAIL", "cudaHostRegister:6", "too little memory to pin"),
-        ("FAIL", "cudaFuncGetAttributes:1", "-DCMAKE_CUDA_ARCHITECTURES=75"),
-        ("FAIL", "cudaSetDevice:1", "whether another process has it"),
+        ("CAPABILITY", "70", "its compute capability is 7.0, and they need 7.5"),
+        ("FAIL", "cuModuleLoadData:1:221", "libnvidia-ptxjitcompiler.so.1"),
     ],
 )
 def test_a_gpu_that_cannot_serve_is_refused_in_words(gpus, location, variable, value, words):
     assert words in gpus.train(env={f"STAND_IN_{variable}": value}, expect=2).stderr
     assert not Path(location).exists()
+
+
+@stand_in_only
+def test_ranks_may_have_the_drivers_of_cuda_12_and_13(gpus, stepwell, processes, config, location):
+    train = (PROGRAM, "train", config, "device=cuda")
+    processes.run(*mpirun(1), *train, ":", "-n", "1", "env", "STAND_IN_DRIVER=12000", *train)
+    assert stepwell.weights_digest(location) == gpus.undisturbed()
+
+
+@stand_in_only
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("cuDevicePrimaryCtxRetain:1:46", "whether another process has it"),
+        ("cuDevicePrimaryCtxRetain:1:2", "whether another process has it"),
+        ("cuInit:1:802", "nvidia-fabricmanager"),
+    ],
+)
+def test_launch_tries_a_gpu_that_is_not_ready_again(gpus, stepwell, config, location, fault, words):
+    once = 'if [ "$OMPI_COMM_WORLD_RANK" = 1 ] && mkdir failed; then export STAND_IN_FAIL=$0; fi'
+    train = (PROGRAM, "train", config, "device=cuda")
+    log = stepwell.run("launch", "-n", 2, "--", "sh", "-c", f'{once}; exec "$@"', fault, *train)
+    assert re.search(rf"rank 1 .*\(CUDA error {fault.split(':')[2]}\).*{words}", log.stderr)
+    assert stepwell.steps(location)[-1] == 40
+
+
+@stand_in_only
+@pytest.mark.parametrize(("variable", "value"), [("PIN", "0"), ("FAIL", "cuMemHostRegister_v2:6")])
+def test_a_host_that_cannot_pin_memory_warns_and_saves(gpus, stepwell, location, variable, value):
+    refusing = {f"STAND_IN_{variable}": value}
+    assert gpus.train("train.steps=20", env=refusing).stderr.count("cannot pin memory") == 1
+    assert "resumed from step 20" in gpus.train(env=refusing).stderr
+    assert stepwell.weights_digest(location) == gpus.undisturbed()
+
+
+@stand_in_only
+def test_an_abort_that_never_returns_holds_up_neither_the_error_nor_the_exit(gpus):
+    stuck = {"STAND_IN_FAIL": "network:50,ncclCommAbort:1"}
+    failed = gpus.train(ranks=2, env=stuck, expect=1).stderr
+    assert "a network error" in failed and "ncclCommAbort has not returned" in failed, failed
+
+
+@stand_in_only
+@pytest.mark.skipif((ROOT / "programs").exists(), reason="the program is a bundle's wrapper")
+def test_nccl_and_cublas_are_found_in_pytorchs_packages(gpus, processes, config, tmp_path):
+    site, driver = tmp_path / "site-packages", tmp_path / "driver"
+    (site / "stepwell").mkdir(parents=True)
+    driver.mkdir()
+    (driver / "libcuda.so.1").symlink_to(STAND_IN / "libcuda.so.1")
+    program = shutil.copy(PROGRAM, site / "stepwell")
+    shutil.copy(BUILD / "libstepwell_mpi.so", site / "stepwell")
+    # One on the loader's path that is no NCCL, and must not be preferred.
+    libm = re.search(r"\S+/libm\.so\.6", processes.run("ldd", PROGRAM).stdout)[0]
+    for name in ("libnccl.so.2", "libcublas.so.12"):
+        shutil.copy(libm, driver / name)
+    train = (*mpirun(2), program, "train", config, "device=cuda")
+    alone = {"LD_LIBRARY_PATH": str(driver), "STAND_IN_DRIVER": "12080"}
+    for title, file in [("cuBLAS", "cublas/lib/libcublas.so.12"), ("NCCL", "nccl/lib/libnccl.so.2")]:
+        assert f"cannot load {title}" in processes.run(*train, env=alone, expect=2).stderr
+        (site / "nvidia" / file).parent.mkdir(parents=True)
+        (site / "nvidia" / file).symlink_to(STAND_IN / "libcuda.so.1")
+    processes.run(*train, env=alone)
 
 
 @stand_in_only
@@ -226,24 +288,22 @@ def test_a_failure_is_named_and_costs_nothing(gpus, stepwell, location, fault, w
     assert stepwell.weights_digest(location) == gpus.undisturbed()
 
 
-@pytest.mark.skipif(not (BUILD / MODULE).exists(), reason="no CUDA module is beside the program")
-@pytest.mark.skipif(REAL_GPUS or Path("/proc/driver/nvidia").exists(), reason="there is a driver")
-def test_the_real_runtime_without_a_driver_is_refused(stepwell, config, location):
+@pytest.mark.skipif(not NO_DRIVER, reason="there is a driver")
+def test_without_a_driver_only_the_gpu_is_refused(stepwell, processes, config, location):
     refused = stepwell.run("train", config, "device=cuda", expect=2).stderr
     assert "no NVIDIA driver is installed" in refused
     assert not Path(location).exists()
+    stepwell.run("train", config)
+    assert not re.search("cuda|nccl|cublas", processes.run("ldd", PROGRAM, expect=None).stdout)
 
 
-@pytest.mark.skipif(
-    (BUILD.parent / "programs").exists(), reason="the program is a bundle's wrapper"
-)
-def test_without_the_module_only_the_gpu_is_refused(processes, config, tmp_path):
-    alone = shutil.copy(PROGRAM, tmp_path)
-    assert (
-        "no CUDA back end" in processes.run(alone, "train", config, "device=cuda", expect=2).stderr
-    )
-    processes.run(alone, "train", config)
-    assert not re.search("cuda|nccl|cublas", processes.run("ldd", alone).stdout)
+def test_the_toolkits_stub_is_not_taken_for_a_driver(stepwell, config, tmp_path):
+    stub = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "lib64/stubs/libcuda.so")
+    if not stub.exists():
+        pytest.skip("needs the CUDA Toolkit")
+    (tmp_path / "libcuda.so.1").symlink_to(stub)
+    misled = {"LD_LIBRARY_PATH": str(tmp_path)}
+    assert "is a stub" in stepwell.run("train", config, "device=cuda", env=misled, expect=2).stderr
 
 
 @stand_in_only
@@ -258,3 +318,16 @@ def test_an_audited_elastic_job_regroups_on_a_new_communicator(gpus, stepwell, c
     assert "restart " not in process.stderr
     assert "auditing stops" not in process.stderr
     assert stepwell.weights_digest(location) == gpus.undisturbed(f"train.steps={step}")
+
+
+@stand_in_only
+def test_a_regroup_that_finds_the_gpus_full_restarts_the_job(gpus, stepwell, config, location):
+    train = (PROGRAM, "train", config, "device=cuda", *ENDLESS, "checkpoint.every=10")
+    cached = {"STAND_IN_FAIL": "full:100"}
+    process = stepwell.processes.start(*launch(3), *train, "train.elastic=true", env=cached)
+    stepwell.wait_for_step(location, 10)
+    os.kill(members(process)[0], signal.SIGKILL)
+    process.wait_for("too little memory for the gradients").wait_for("resumed from step")
+    stepwell.wait_for_step(location, stepwell.steps(location)[-1] + 10)
+    process.send(signal.SIGUSR1)
+    process.wait(75)

@@ -77,14 +77,6 @@ def test_the_installed_program_uses_the_installed_modules(processes, prefix, con
     assert f"{copy}/lib/stepwell" in processes.run(*command, expect=2).stderr
 
 
-@pytest.mark.skipif(not (BUILD / "libstepwell_cuda.so").exists(), reason="built without CUDA")
-def test_the_installed_program_loads_the_installed_cuda_module(processes, prefix, config):
-    loading = {"LD_DEBUG": "files", "CUDA_VISIBLE_DEVICES": ""}
-    command = [prefix / "bin/stepwell", "train", config, "device=cuda"]
-    output = processes.run(*command, env=loading, expect=2).stderr
-    assert f"calling init: {prefix}/lib/stepwell/libstepwell_cuda.so" in output
-
-
 def test_the_library_needs_no_mpi_or_cuda_and_exports_only_its_own_names(processes, prefix):
     library = prefix / "lib/libstepwell.so"
     needed = processes.run("ldd", library).stdout
@@ -105,8 +97,7 @@ def test_add_subdirectory(processes, tmp_path):
     """)
     launcher.chmod(0o755)
     write_project(tmp_path, "CXX", f'add_subdirectory("{ROOT}" stepwell EXCLUDE_FROM_ALL)')
-    launchers = [f"-DCMAKE_{language}_COMPILER_LAUNCHER={launcher}" for language in ("CXX", "CUDA")]
-    processes.run("cmake", "-S", ".", "-B", "out", "-GNinja", *launchers)
+    processes.run("cmake", "-S", ".", "-B", "out", "-GNinja", f"-DCMAKE_CXX_COMPILER_LAUNCHER={launcher}")
     assert "CMAKE_BUILD_TYPE:STRING=\n" in (tmp_path / "out/CMakeCache.txt").read_text()
     processes.run("cmake", "--build", "out")
     check_under_mpirun(processes, tmp_path / "out/mine", "CXX")

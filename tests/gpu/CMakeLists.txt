@@ -5,29 +5,33 @@ stepwell_test_program(gpu_test SOURCES ${sources}
 add_test(NAME gpu_arithmetic COMMAND gpu_test --gtest_brief=1 --gtest_filter=Arithmetic.*)
 set_tests_properties(gpu_arithmetic PROPERTIES LABELS unit TIMEOUT 600)
 
-if(NOT TARGET stepwell_cuda OR NOT NCCL_INCLUDE_DIR)
-  add_test(NAME gpu COMMAND ${CMAKE_COMMAND} -E echo "skipped: built without CUDA and NCCL")
+# Only these tests need the toolkit, for its headers.
+find_package(CUDAToolkit 12 QUIET)
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATH_SUFFIXES include)
+if(NOT CUDAToolkit_FOUND OR NOT NCCL_INCLUDE_DIR)
+  add_test(NAME gpu COMMAND ${CMAKE_COMMAND} -E echo "skipped: needs the headers of CUDA and NCCL")
   set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION skipped)
   return()
 endif()
 
+stepwell_test_program(gpu_headers_test SOURCES headers/headers_test.cpp
+                      LIBRARIES stepwell_device GTest::gmock_main)
+target_include_directories(gpu_headers_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+add_test(NAME gpu_headers COMMAND gpu_headers_test --gtest_brief=1)
+set_tests_properties(gpu_headers PROPERTIES LABELS unit TIMEOUT 600)
+
 # One library under the names of all three, in a folder of its own; see stand_in/controls.h.
-find_package(CUDAToolkit REQUIRED)
 set(folder ${PROJECT_BINARY_DIR}/stand_in)
-set(runtime libcudart.so.${CUDAToolkit_VERSION_MAJOR})
-file(CONFIGURE OUTPUT versions.map CONTENT "${runtime} { *; };\n")
 file(GLOB sources CONFIGURE_DEPENDS stand_in/*.cpp)
 add_library(stand_in SHARED ${sources})
 stepwell_unite(stand_in)
 target_link_libraries(stand_in PRIVATE stepwell_options)
 target_include_directories(stand_in SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 target_compile_options(stand_in PRIVATE -O1)
-target_link_options(stand_in PRIVATE LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/versions.map)
-set_target_properties(stand_in PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${folder} OUTPUT_NAME cudart
-                                          SUFFIX .so.${CUDAToolkit_VERSION_MAJOR})
+set_target_properties(stand_in PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${folder} OUTPUT_NAME cuda SUFFIX .so.1)
 file(MAKE_DIRECTORY ${folder})
-foreach(name libstand_in.so libnccl.so.2 libcublas.so.${CUDAToolkit_VERSION_MAJOR})
-  file(CREATE_LINK ${runtime} ${folder}/${name} SYMBOLIC)
+foreach(name libstand_in.so libnccl.so.2 libcublas.so.12 libcublas.so.13)
+  file(CREATE_LINK libcuda.so.1 ${folder}/${name} SYMBOLIC)
 endforeach()
 
 # on_stand_in(NAME LABEL COMMAND...)

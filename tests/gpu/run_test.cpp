@@ -1,8 +1,12 @@
 // Runs whose tensors and gradients are on GPUs. Ranks are threads.
 #include <stepwell/reader.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <numeric>
 
+#include "device/kernels.h"
 #include "storage/run/reading/read_targets.h"
 #include "tests/gpu/caller.h"
 #include "tests/gpu/stand_in/controls.h"
@@ -103,13 +107,13 @@ TEST_F(StandInRun, ALargeCopyIsQueuedInTurnsUntilTheGuardWaitsForIt) {
     run.wait();
 
     controls->stall_other_threads(true);
-    const int copies = controls->calls("cudaMemcpyAsync");
-    const int queries = controls->calls("cudaEventQuery");
+    const long long queued = controls->bytes_to_copy();
+    const int queries = controls->calls("cuEventQuery");
     run.save(2);
-    wait_patiently([&] { return controls->calls("cudaEventQuery") > queries; }, {});
-    EXPECT_EQ(controls->calls("cudaMemcpyAsync") - copies, 1);
+    wait_patiently([&] { return controls->calls("cuEventQuery") > queries; }, {});
+    EXPECT_EQ(controls->bytes_to_copy() - queued, 32 * kMiB);
     run.before_update();
-    EXPECT_EQ(controls->calls("cudaMemcpyAsync") - copies, 3);
+    EXPECT_EQ(controls->bytes_to_copy() - queued, 65 * kMiB);
     controls->stall_other_threads(false);
     run.finish();
   });
@@ -273,7 +277,7 @@ TEST_F(GpuRun, MemoryThatIsNotWhereItIsSaidToBeIsRefused) {
 }
 
 TEST_F(StandInRun, AFailedCopyEndsTheJobAndPublishesNothing) {
-  for (const char* call : {"cudaMemcpyAsync", "cudaEventQuery"}) {
+  for (const char* call : {"cuMemcpyAsync", "cuEventQuery"}) {
     EXPECT_TRUE(throws(ErrorCode::kFailed, {"rank 0", call, "failed on GPU 0"}, [&] {
       job(1, [&](Run& run, int) {
         Caller caller(gpu_for(0));
@@ -287,6 +291,132 @@ TEST_F(StandInRun, AFailedCopyEndsTheJobAndPublishesNothing) {
     }));
     EXPECT_TRUE(RunReader(options.location).list().empty());
   }
+}
+
+// The stand-in pins no more than a piece at once, and refuses a copy that spans two.
+TEST_F(GpuRun, ASnapshotOfSeveralPinnedPiecesIsWhole) {
+  const Values values = counting((Gpu::kPinnedPiece / sizeof(float)) + 5000);
+  job(1, [&](Run& run, int) {
+    Caller caller(gpu_for(0));
+    run.set_stream(caller.stream);
+    run.track("weight", caller.tensor(values));
+    run.start();
+    run.finish();
+  });
+  EXPECT_FALSE(pinning_failed());
+  EXPECT_TRUE(test::same_bits(saved("weight", values.size()), values));
+}
+
+TEST_F(GpuRun, TheStreamOfEachThreadIsTheCallersOwn) {
+  job(1, [&](Run& run, int) {
+    Caller caller(gpu_for(0));
+    caller.stream = std::bit_cast<GpuStream>(std::uintptr_t{2});  // cudaStreamPerThread
+    const TensorView weight = caller.tensor({1});
+    run.set_stream(caller.stream);
+    run.track("weight", weight, {.guarded = true});
+    run.start();
+    run.before_update();
+    caller.write(weight.data, Values{2});
+    run.save(1);
+    run.before_update();
+    caller.write(weight.data, Values{3});
+    run.finish();
+    caller.wait();
+  });
+  EXPECT_EQ(saved("weight", 1, "1"), Values{2});
+}
+
+TEST_F(StandInRun, ASaveInsideAGraphsCaptureIsRefused) {
+  EXPECT_TRUE(throws(ErrorCode::kInvalid, {"being captured into a CUDA graph"}, [&] {
+    job(1, [&](Run& run, int) {
+      Caller caller(gpu_for(0));
+      run.set_stream(caller.stream);
+      run.track("weight", caller.tensor({1}));
+      run.start();
+      controls->capture(caller.stream);
+      run.finish();
+    });
+  }));
+  controls->capture(nullptr);
+  EXPECT_TRUE(RunReader(options.location).list().empty());
+}
+
+TEST_F(StandInRun, KernelsAreLoadedOnceAndAgainAfterAReset) {
+  const auto add = [] {
+    Caller caller(gpu_for(0));
+    float* const value = caller.put(Values{2});
+    caller.gpu.launch(AddTree{{value, value}, value}, 1, caller.stream);
+    return caller.read(value, 1).front();
+  };
+  EXPECT_EQ(add(), 4);
+  const int loads = controls->calls("cuModuleLoadData");
+  EXPECT_EQ(add(), 4);
+  controls->reset(0);
+  EXPECT_EQ(add(), 4);
+  EXPECT_EQ(controls->calls("cuModuleLoadData"), loads + 1);
+}
+
+TEST_F(GpuRun, AForkedProcessIsToldWhyItHasNoGpuAndLeavesItsParentsMemoryAlone) {
+  std::optional<Caller> caller(gpu_for(0));
+  const float* const value = caller->put(Values{7});
+  const auto in_child = [&] {
+    caller.reset();
+    const bool told = throws(ErrorCode::kFailed, {"was forked"}, [] { return gpu_for(0); });
+    std::_Exit(told ? 0 : 1);
+  };
+  const pid_t child = fork();
+  if (child == 0) in_child();
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+  EXPECT_EQ(caller->read(value, 1), Values{7});
+}
+
+// Rank 1 is slow, so that lanes move off it, and every step's sum is checked.
+class MovingLanes : public StandInRun {
+ protected:
+  // The fewest lanes that rank 1 had by the time the log has said `words`.
+  int train_until(const std::string& words, long long free_bytes) {
+    std::atomic<bool> said = false;
+    std::atomic<int> fewest = 8;
+    options.gradients = {.count = 100,
+                         .lanes = 8,
+                         .device = gpu_for(0),
+                         .transport = GpuTransport::kMpi,
+                         .audit_steps = 7};
+    options.log = [&](LogLevel, std::string_view text) {
+      if (text.find(words) != std::string_view::npos) said = true;
+    };
+    job(2, [&](Run& run, int rank) {
+      Caller caller(gpu_for(0));
+      run.set_stream(caller.stream);
+      run.track("weight", caller.tensor({1}));
+      int steps_since = 0;
+      for (run.start(); run.keep_going(); run.end_step()) {
+        const int step = static_cast<int>(run.step());
+        int lanes = 0;
+        for (; const auto lane = run.next_lane(); ++lanes) {
+          if (rank == 1) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+          caller.write(lane->data, test::tree_sum(step, lane->index, 1, 100));
+        }
+        if (rank == 1) fewest = std::min(fewest.load(), lanes);
+        EXPECT_TRUE(test::same_bits(caller.read(run.reduce().data(), 100),
+                                    test::tree_sum(step, 0, 8, 100)));
+        if (step == 0) controls->leave_free(free_bytes);
+        if ((said && ++steps_since == 10) || step == 1000) run.request_stop();
+      }
+      run.finish();
+    });
+    controls->leave_free(-1);
+    EXPECT_TRUE(said);
+    return fewest;
+  }
+};
+
+TEST_F(MovingLanes, TheyMoveWhereThereIsRoom) { EXPECT_LT(train_until("moved lanes", -1), 4); }
+
+TEST_F(MovingLanes, TheyStayWhereTheFrameworkHasTakenTheMemory) {
+  EXPECT_EQ(train_until("the lanes stay where they were", 0), 4);
 }
 
 // As under torchrun.

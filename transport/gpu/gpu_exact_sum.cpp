@@ -20,6 +20,28 @@ class GpuExactSum final : public GpuSum {
 
   ~GpuExactSum() override { network.reset(); }
 
+  // A framework keeps the memory that it has once used, so little may be left, and it may want
+  // more.
+  std::string make_room(const LaneSplit& split) override {
+    const Needs needs = needs_of(split);
+    const std::size_t more = ((needs.buffers - std::min(needs.buffers, buffers_.size())) *
+                              options.count * sizeof(float)) +
+                             (needs.inbox_bytes > inbox_.bytes() ? needs.inbox_bytes : 0);
+    if (more == 0) return {};
+    const auto [free, total] = gpu.memory();
+    if (free < more + (total / kSpareShare)) {
+      return fmt::format("that takes {} more on {}, which has only {} of {} free",
+                         format_bytes(more), gpu.name(), format_bytes(free), format_bytes(total));
+    }
+    try {
+      reserve(needs);
+      return {};
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kInvalid) throw;
+      return error.what();
+    }
+  }
+
   void begin_step(const LaneSplit& split, const Poll& poll) override {
     if (split != split_ || split_.empty()) plan(split);
     poll_ = poll;
@@ -61,6 +83,31 @@ class GpuExactSum final : public GpuSum {
     int buffer = 0;
   };
 
+  struct Needs {
+    std::size_t buffers = 0;
+    std::size_t inbox_bytes = 0;
+  };
+
+  // Moving lanes leaves a tenth of the GPU's memory free.
+  static constexpr std::size_t kSpareShare = 10;
+
+  [[nodiscard]] Needs needs_of(const LaneSplit& split) const {
+    STEPWELL_CHECK(is_valid_split(split, ranks, options.lanes));
+    const int buffers = schedule_lanes(options.lanes, {split[rank], split[rank + 1]}).buffers;
+    const std::size_t incoming =
+        mine_.size > 0 ? plan_sum(Topology::separate(ranks), split, rank).incoming.size() : 0;
+    return {static_cast<std::size_t>(buffers), incoming * each_ * sizeof(float)};
+  }
+
+  void reserve(const Needs& needs) {
+    while (buffers_.size() < needs.buffers) {
+      buffers_.push_back(allocate(options.count * sizeof(float)));
+    }
+    if (needs.inbox_bytes <= inbox_.bytes()) return;
+    inbox_ = allocate(needs.inbox_bytes);
+    split_.clear();  // its plan points into the old one
+  }
+
   void run(const std::vector<AddTree>& passes, std::size_t count, GpuStream stream) const {
     for (const AddTree& pass : passes) gpu.launch(pass, count, stream);
   }
@@ -86,11 +133,8 @@ class GpuExactSum final : public GpuSum {
   }
 
   void plan(const LaneSplit& split) {
-    STEPWELL_CHECK(is_valid_split(split, ranks, options.lanes));
+    reserve(needs_of(split));
     LaneSchedule schedule = schedule_lanes(options.lanes, {split[rank], split[rank + 1]});
-    while (std::ssize(buffers_) < schedule.buffers) {
-      buffers_.push_back(allocate(options.count * sizeof(float)));
-    }
     turns_.clear();
     for (const LaneSchedule::Turn& turn : schedule.turns) {
       turns_.push_back({plan_merges(turn.merges), turn.lane, turn.buffer});
@@ -113,11 +157,6 @@ class GpuExactSum final : public GpuSum {
     receives_.clear();
     root_.clear();
     if (mine_.size == 0) return;
-    const std::size_t inbox_bytes = traffic.incoming.size() * each_ * sizeof(float);
-    if (inbox_bytes > inbox_.bytes()) {
-      inbox_ = {};
-      inbox_ = allocate(inbox_bytes);
-    }
     std::vector<TreePart> parts = parts_of(subtrees, mine_.begin);
     for (const SumPlan::Incoming& incoming : traffic.incoming) {
       float* const values = inbox_.data() + (receives_.size() * each_);

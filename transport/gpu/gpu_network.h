@@ -5,6 +5,11 @@
 
 namespace stepwell {
 
+struct GpuTransfer {
+  std::span<float> values;
+  int peer = 0;
+};
+
 // Moves values between the GPUs of all ranks. Each transfer comes after the work already on
 // `stream()`, and before what is added to it later. After a throw it can only be destroyed.
 class GpuNetwork {
@@ -40,10 +45,7 @@ struct GpuRanks {
   Gather gather;
 };
 
-// "2.28.9". Throws kInvalid if NCCL cannot be loaded.
-[[nodiscard]] std::string nccl_version(const Gpu& gpu);
-
-// A collective. Throws kInvalid, on all ranks, if some share a GPU.
+// A collective. Throws kInvalid, on all ranks, if some share a GPU. Or if there is no NCCL.
 [[nodiscard]] std::unique_ptr<GpuNetwork> make_nccl_network(const Gpu& gpu, const GpuRanks& ranks,
                                                             const Poll& poll);
 

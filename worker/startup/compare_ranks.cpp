@@ -4,7 +4,8 @@
 #include "base/machine.h"
 #include "base/text.h"
 #include "coordinator/handshake.h"
-#include "transport/gpu/gpu_network.h"
+#include "device/gpu.h"
+#include "device/nccl.h"
 #include "worker/startup/typed_round.h"
 
 namespace stepwell {
@@ -22,9 +23,7 @@ namespace {
 
 void add_gpu_facts(Facts& facts, const GradientOptions& gradients, int ranks) {
   const bool by_nccl = gradients.transport == GpuTransport::kNccl;
-  const Gpu gpu(gradients.device);
-  facts.versions["CUDA"] = cuda_version_text(gpu.api().runtime_version());
-  if (by_nccl && ranks > 1) facts.versions["NCCL"] = nccl_version(gpu);
+  if (by_nccl && ranks > 1) facts.versions["NCCL"] = nccl::version();
   facts.settings.insert({{"transport", by_nccl ? "nccl" : "mpi"},
                          {"gradient type", std::string(dtype_name(gradients.dtype))}});
 }

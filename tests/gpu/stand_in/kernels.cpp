@@ -22,7 +22,7 @@ void redirect(Value (&addresses)[kSize]) {
 }
 
 struct Launch {
-  const std::string& name;
+  const Function& function;
   const void* arguments;
   std::size_t items;
   Work work{};
@@ -30,8 +30,8 @@ struct Launch {
   // Runs the kernel's own arithmetic, last item first, and without the thread's flushing to zero.
   template <typename Kernel, typename... Members>
   void match(Members Kernel::*... addresses) {
-    const std::string own = Kernel::kName;
-    if (name.find(std::to_string(own.size()) + own) == std::string::npos) return;
+    if (function.name != Kernel::kName) return;
+    if (function.parameter_bytes != sizeof(Kernel)) misuse("PTX for another " + function.name);
     Kernel kernel = *static_cast<const Kernel*>(arguments);
     (redirect(kernel.*addresses), ...);
     work = [kernel, count = items] {
@@ -47,9 +47,9 @@ struct Launch {
 
 }  // namespace
 
-Work kernel_work(const std::string& name, const void* kernel, std::size_t items) {
+Work kernel_work(const Function& function, const void* kernel, std::size_t items) {
   using namespace stepwell;
-  Launch launch{name, kernel, items};
+  Launch launch{function, kernel, items};
   launch.match(&AddTree::inputs, &AddTree::sum);
   launch.match(&Widen::from, &Widen::to);
   launch.match(&GatherRows::bytes, &GatherRows::floats, &GatherRows::samples, &GatherRows::out);
@@ -62,7 +62,7 @@ Work kernel_work(const std::string& name, const void* kernel, std::size_t items)
   launch.match(&SgdUpdate::weights, &SgdUpdate::gradient, &SgdUpdate::velocity);
   launch.match(&AdamwUpdate::weights, &AdamwUpdate::gradient, &AdamwUpdate::mean,
                &AdamwUpdate::square);
-  if (!launch.work) misuse("a kernel that the stand-in does not list: " + name);
+  if (!launch.work) misuse("a kernel that the stand-in does not list: " + function.name);
   return launch.work;
 }
 

@@ -22,7 +22,7 @@ long long setting(const char* variable, long long fallback) {
 }
 
 int current_gpu() {
-  if (chosen_gpu < 0) misuse("this thread has not chosen a GPU, and would get GPU 0");
+  if (chosen_gpu < 0) misuse("this thread has no current context");
   return chosen_gpu;
 }
 
@@ -48,18 +48,49 @@ Machine::Machine() {
   const long long rank = setting("OMPI_COMM_WORLD_RANK", 0);
   const char* const wanted = std::getenv("STAND_IN_FAIL");
   if (wanted == nullptr || setting("STAND_IN_FAIL_RANK", rank) != rank) return;
-  const std::string text = wanted;
-  failure = {text.substr(0, text.find(':')), std::stoi(text.substr(text.find(':') + 1))};
+  std::istringstream text(wanted);
+  for (std::string what; std::getline(text, what, ':');) {
+    text >> failures[what].call;
+    if (text.get() == ':') (text >> failures[what].result).ignore();
+  }
 }
 
 void Machine::fail(const char* what, int nth) {
   const std::lock_guard lock(mutex);
-  failure = {what, counts[what] + nth};
+  failures = {{what, {counts[what] + nth}}};
 }
 
 void Machine::stall_other_threads(bool stall) {
   const std::lock_guard lock(mutex);
   only_thread = stall ? std::optional(std::this_thread::get_id()) : std::nullopt;
+}
+
+void Machine::leave_free(long long bytes) {
+  const std::lock_guard lock(mutex);
+  for (auto& [gpu, context] : contexts) {
+    context.capacity = bytes < 0 ? std::nullopt : std::optional(bytes_in_use(gpu) + bytes);
+  }
+}
+
+void Machine::capture(void* stream) {
+  const std::lock_guard lock(mutex);
+  capturing = stream;
+}
+
+void Machine::reset(int gpu) {
+  const std::lock_guard lock(mutex);
+  contexts.at(gpu).id = 0;
+}
+
+long long Machine::bytes_to_copy() {
+  const std::lock_guard lock(mutex);
+  return queued_bytes;
+}
+
+std::size_t Machine::bytes_in_use(int gpu) const {
+  std::size_t used = 0;
+  for (const auto& [address, one] : allocations) used += one.gpu == gpu ? one.size : 0;
+  return used;
 }
 
 int Machine::live_objects() {
@@ -73,12 +104,15 @@ int Machine::calls(const char* name) {
 }
 
 bool Machine::fails(const std::string& what) {
-  return ++counts[what] == failure.second && what == failure.first;
+  const int call = ++counts[what];
+  return failures.contains(what) && failures.at(what).call == call;
 }
 
-std::shared_ptr<Stream> Machine::stream(cudaStream_t handle) {
-  if (handle == nullptr || handle == cudaStreamLegacy) {
-    std::shared_ptr<Stream>& found = default_streams[current_gpu()];
+std::shared_ptr<Stream> Machine::stream(CUstream handle) {
+  if (handle == nullptr || handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD) {
+    const auto thread =
+        handle == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id();
+    std::shared_ptr<Stream>& found = default_streams[{current_gpu(), thread}];
     if (!found) found = every_stream.emplace_back(std::make_shared<Stream>(Stream{current_gpu()}));
     return found;
   }

@@ -1,7 +1,9 @@
 #pragma once
 
-#include <cuda_runtime_api.h>
+#include <cuda.h>
+#include <sys/types.h>
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
@@ -40,20 +42,41 @@ struct Allocation {
   std::byte* backing = nullptr;
 };
 
+// A GPU's primary context.
+struct Context {
+  int gpu = 0;
+  int references = 0;
+  unsigned long long id = 0;              // 0 while it is not active
+  std::optional<std::size_t> capacity{};  // if a framework has taken the rest
+};
+
+// A kernel as the PTX declares it.
+struct Function {
+  std::string name;
+  std::size_t parameter_bytes = 0;
+  unsigned long long context = 0;
+};
+
 // The state of all GPUs of a process. Every entry point holds `mutex`.
 struct Machine final : Controls {
   Machine();
 
   void fail(const char* what, int nth) override;
   void stall_other_threads(bool stall) override;
+  void leave_free(long long bytes) override;
+  void capture(void* stream) override;
+  void reset(int gpu) override;
   int live_objects() override;
   int calls(const char* name) override;
+  long long bytes_to_copy() override;
 
   // Counts a call, and tells whether it is the one to fail.
   [[nodiscard]] bool fails(const std::string& what);
 
+  [[nodiscard]] std::size_t bytes_in_use(int gpu) const;
+
   // A stream of the current GPU.
-  [[nodiscard]] std::shared_ptr<Stream> stream(cudaStream_t handle);
+  [[nodiscard]] std::shared_ptr<Stream> stream(CUstream handle);
 
   // Null for memory that is on no GPU.
   [[nodiscard]] const std::pair<std::byte* const, Allocation>* find(const void* address) const;
@@ -69,17 +92,29 @@ struct Machine final : Controls {
   void drain(std::unique_lock<std::mutex>& lock);
 
   std::mutex mutex;
-  std::vector<int> visible;  // physical GPUs
+  std::vector<int> visible;           // physical GPUs
+  std::atomic<pid_t> started_in = 0;  // the process that called cuInit
+  std::map<int, Context> contexts;
+  std::deque<Function> functions;
   std::map<std::byte*, Allocation> allocations;
   std::map<std::byte*, std::size_t> pinned;
+  std::map<std::byte*, std::size_t> refused;  // to pin
   std::map<void*, std::shared_ptr<Stream>> streams;
-  std::map<int, std::shared_ptr<Stream>> default_streams;
+  std::map<std::pair<int, std::thread::id>, std::shared_ptr<Stream>> default_streams;
   std::vector<std::shared_ptr<Stream>> every_stream;  // destroyed ones may still have work
   int other_objects = 0;
   bool crashed = false;
+  bool full = false;
   std::optional<std::thread::id> only_thread;
   std::map<std::string, int> counts;
-  std::pair<std::string, int> failure;
+  long long queued_bytes = 0;
+  void* capturing = nullptr;
+
+  struct Failure {
+    int call = 0;
+    int result = 0;  // 0 for the call's usual one
+  };
+  std::map<std::string, Failure> failures;
 };
 
 [[nodiscard]] Machine& machine();
@@ -88,7 +123,6 @@ struct Machine final : Controls {
 [[nodiscard]] int current_gpu();
 void set_current_gpu(int gpu);
 
-// `name` is the kernel's mangled name.
-[[nodiscard]] Work kernel_work(const std::string& name, const void* kernel, std::size_t items);
+[[nodiscard]] Work kernel_work(const Function& function, const void* kernel, std::size_t items);
 
 }  // namespace stand_in

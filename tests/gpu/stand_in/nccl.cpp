@@ -122,6 +122,16 @@ void add_up(const std::vector<std::string>& all, std::byte* result, std::size_t 
   }
 }
 
+// As CUDA's handlers would, the exit then waits too.
+[[noreturn]] void wait_for_ever() {
+  constexpr auto kSleep = [] {
+    while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+  };
+  std::atexit(kSleep);
+  kSleep();
+  std::abort();
+}
+
 ncclResult_t close(Comm& comm) {
   comm.closed = true;
   comm.in_progress = nullptr;
@@ -161,7 +171,12 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int ranks, ncclUniqueId 
                                     ncclConfig_t* config) {
   const std::lock_guard lock(machine().mutex);
   if (machine().fails(__func__)) return ncclSystemError;
-  if (config->magic != 0xcafebeef || config->blocking != 0) misuse("a blocking communicator");
+  ncclConfig_t whole = NCCL_CONFIG_INITIALIZER;
+  const unsigned magic = std::exchange(whole.magic, 0);
+  std::memcpy(&whole, config, std::min(config->size, sizeof whole));
+  if (whole.magic != magic || whole.version < NCCL_VERSION(2, 14, 0) || whole.blocking != 0) {
+    misuse("a blocking communicator");
+  }
   const std::string token(std::end(id.internal) - 16, 16);
   const char* const folder = std::getenv("STAND_IN_FOLDER");
   if (token.front() == '\0' || folder == nullptr) misuse("no id, or no STAND_IN_FOLDER");
@@ -210,8 +225,11 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
-  const std::lock_guard lock(machine().mutex);
-  (void)machine().fails(__func__);
+  std::unique_lock lock(machine().mutex);
+  if (machine().fails(__func__)) {
+    lock.unlock();
+    wait_for_ever();
+  }
   comm_of(handle).post.withdraw();
   return close(comm_of(handle));
 }
