@@ -40,7 +40,7 @@ void PaceMeter::describe(const Membership& members, Instant now, Heartbeat& hear
 
   std::vector<RunStatus::Rank>& ranks = heartbeat.ranks;
   ranks.reserve(windows_.size());
-  for (const auto& [start, next_start, last] : windows_) {
+  for (const auto& [start, next_start, last, moves] : windows_) {
     const int rank = static_cast<int>(ranks.size());
     const std::int64_t sums = last.pace.steps - start.pace.steps;
     std::optional<Duration> work_time;
