@@ -120,8 +120,8 @@ def watching(build: Path, scratch: Path) -> Rows:
         rows = results(*mpirun(2), *python, script, scratch / kind, kind)
         row = max(rows, key=lambda row: row["calls"] + row["thread"])
         yield (
-            f"{kind}, steps of {row['step_s'] * 1000:.1f} ms: end_step takes {row['calls']:.2%} of "
-            f"the time, and the watching thread {row['thread']:.2%} (target: under 0.5% together)"
+            f"{kind}: end_step takes {row['calls']:.2%} of a step of 10 ms, and the watching "
+            f"thread {row['thread']:.2%} (target: under 0.5% together)"
         )
 
 

@@ -38,6 +38,7 @@ done
 mount --bind /run/hosts /etc/hosts
 ln -s "$self" /run/on_hosts.sh
 
+export GLOO_SOCKET_IFNAME=eth0
 export OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=$subnet.0/24
 export OMPI_MCA_oob_tcp_if_include=$subnet.0/24 OMPI_MCA_plm_rsh_agent="/run/on_hosts.sh --agent"
 # The hosts share this machine's cores, which MPI cannot know.

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import stepwell
 
-STEPS = 2000
+STEPS = 1000
 STEP_SECONDS = 0.01
 
 
@@ -53,9 +53,10 @@ def main() -> None:
             run.end_step()
             in_calls += time.perf_counter() - called
         total = time.perf_counter() - began
-        shares = {"calls": in_calls / total, "thread": watching_seconds() / total}
+        # The sum makes a step longer, which must not make the calls look cheaper.
+        shares = {"calls": in_calls / (STEPS * STEP_SECONDS), "thread": watching_seconds() / total}
         # In one write, or the ranks' lines run together.
-        sys.stdout.write(json.dumps({"step_s": total / STEPS, **shares}) + "\n")
+        sys.stdout.write(json.dumps(shares) + "\n")
 
 
 if __name__ == "__main__":

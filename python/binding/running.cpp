@@ -164,9 +164,8 @@ void write_lane_at(std::uintptr_t buffer, std::size_t count, std::uintptr_t valu
 }
 
 nb::object fail(const RunHandle& handle, int code, const std::string& message) {
-  const Error failure = handle.call([&](Run& run) {
-    return run.fail({static_cast<ErrorCode>(code), message});
-  });
+  const Error failure =
+      handle.call([&](Run& run) { return run.fail({static_cast<ErrorCode>(code), message}); });
   return nb::make_tuple(static_cast<int>(failure.code()), bytes_of(failure.what()));
 }
 
@@ -221,7 +220,13 @@ void bind_running(nb::module_& module) {
                  [](Run& run) { return reinterpret_cast<std::uintptr_t>(run.reduce().data()); });
            })
       .def("before_update", [](Self self) { self.call([](Run& run) { run.before_update(); }); })
-      .def("end_step", [](Self self) { self.call([](Run& run) { run.end_step(); }); })
+      .def("end_step",
+           [](Self self) {
+             return self.call([](Run& run) {
+               run.end_step();
+               return run.keep_going();
+             });
+           })
       .def("save",
            [](Self self, std::int64_t step) { self.call([&](Run& run) { run.save(step); }); })
       .def("wait", [](Self self) { self.call([](Run& run) { run.wait(); }); })

@@ -334,9 +334,9 @@ class Run:
         """Counts a step of a loop of your own, and saves if a save is due. May raise Stopped."""
         if self._open_step is not None:
             raise InvalidError("run.steps() counts the steps itself; leave end_step() out")
-        self._started().end_step()
+        goes_on = self._started().end_step()
         self._unsaved_steps = True
-        self._after_step()
+        self._after_step(goes_on)
 
     def _end_batch(self) -> None:
         """For adapters: a stall is judged by batches, where steps are epochs or only saves."""
@@ -358,12 +358,11 @@ class Run:
             self.restore()
         self._started().save(step)
         self._unsaved_steps = False
-        self._after_step()
+        self._after_step(self._started().keep_going())
 
-    def _after_step(self) -> None:
+    def _after_step(self, goes_on: bool) -> None:
         self._tracker.release()
-        complete = 0 < self._total <= self.step
-        if self._open_step is None and not complete and not self._started().keep_going():
+        if not goes_on and self._open_step is None and not 0 < self._total <= self.step:
             self._finish(save=True)
 
     def wait(self) -> None:
@@ -512,8 +511,8 @@ class Run:
             raise InvalidError("the run is finished; make a new stepwell.Run to go on with it")
 
     def _started(self) -> _core.Run:
-        self._require_unfinished()
         if self._core is None:
+            self._require_unfinished()
             raise InvalidError("call run.restore() or run.steps() first")
         return self._core
 

@@ -159,7 +159,7 @@ class Tracker:
         self._held = None
         for watch in self._watches:
             watch.look(self._core.step(), saving=False)
-        if begun := self._take_begun():
+        if self._unseen and (begun := self._take_begun()):
             self._first_context = self._first_context or self._context()
             with collector_paused():
                 self._watch(self._describe(begun, self._first_context))
