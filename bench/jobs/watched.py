@@ -42,6 +42,7 @@ def main() -> None:
     with stepwell.Run(sys.argv[1]) as run:
         run.track(model={"weight": np.zeros(1)})
         run.restore()
+        run.end_step()  # the first starts the watching, which takes a millisecond or more once
         in_calls, began = 0.0, time.perf_counter()
         for _ in range(STEPS):
             # Rank 0 waits for a third of each step, since a waiting thread costs more to watch.
