@@ -1,6 +1,6 @@
 """Measures training through failures beside torchft, in a network namespace of its own.
 
-Usage: regroup.py BUILD_FOLDER [demo|wide|overhead...]
+Usage: regroup.py BUILD_FOLDER [failures|overhead...]
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from cluster import CONFIG, ONE_HOST, results
 from comparison import HEADER, Comparison
 
 JOBS = Path(__file__).with_name("jobs")
-KILL_EVERY = 10
+CALM_SECONDS, KILL_EVERY = 5, 10
 PORT = 29510
 RANKS, ROUNDS = 3, 3
 TURNS, TURN_SECONDS = 60, 0.15
@@ -38,7 +38,8 @@ class Step(NamedTuple):
 
 
 class Trial(NamedTuple):
-    samples_per_second: float
+    calm_rate: float  # samples a second, before the first kill
+    rate: float  # from then on
     recoveries: list[float]
     step_seconds: float
 
@@ -58,7 +59,7 @@ class Bench:
         return [sys.executable, "-S", JOBS / "preloaded.py", self.scratch / "socket", *arguments]
 
     @contextlib.contextmanager
-    def job(self, kind: str, model: str, ranks: int) -> Iterator[tuple[Path, Callable[[], None]]]:
+    def job(self, kind: str, ranks: int) -> Iterator[tuple[Path, Callable[[], None]]]:
         """Gives its log once it trains, and what must be done to replace a rank."""
         name = self.scratch / str(next(self.numbers))
         log, errors = name.with_suffix(".log"), name.with_suffix(".errors")
@@ -72,15 +73,15 @@ class Bench:
 
             def replace() -> None:
                 if kind == "torchft":
-                    start(*self.rank(kind, model, log, f"http://127.0.0.1:{PORT}"))
+                    start(*self.rank(kind, log, f"http://127.0.0.1:{PORT}"))
 
             if kind == "torchft":
-                start(*self.rank("lighthouse", model, log, f"127.0.0.1:{PORT}"))
+                start(*self.rank("lighthouse", log, f"127.0.0.1:{PORT}"))
                 for _ in range(ranks):
                     replace()
             else:
                 options = ["-n", ranks, *["--elastic"] * (kind == "elastic")]
-                rank = self.rank(kind, model, log, name)
+                rank = self.rank(kind, log, name)
                 start(self.build / "stepwell", "launch", *options, "--", *rank)
             deadline = time.monotonic() + 120
             while sum(step.ranks == ranks for step in steps_in(log)) < 8 * ranks:
@@ -89,8 +90,8 @@ class Bench:
                 time.sleep(0.2)
             yield log, replace
 
-    def trial(self, kind: str, model: str, seconds: float, kills: Sequence[float]) -> Trial:
-        with self.job(kind, model, RANKS) as (log, replace):
+    def trial(self, kind: str, kills: Sequence[float], seconds: float) -> Trial:
+        with self.job(kind, RANKS) as (log, replace):
             began, killed = time.monotonic(), []
             for moment in kills:
                 time.sleep(max(0, began + moment - 0.2 - time.monotonic()))
@@ -99,10 +100,11 @@ class Bench:
                 killed.append(time.monotonic())
                 os.kill(random.choice(pids), signal.SIGKILL)
                 replace()
-            time.sleep(began + seconds - time.monotonic())
+            ended = killed[0] + seconds
+            time.sleep(ended - time.monotonic())
         everyones = steps_in(log)
         firsts = {step.number: step for step in reversed(everyones)}
-        steps = sorted(step for step in firsts.values() if began <= step.time < began + seconds)
+        steps = sorted(step for step in firsts.values() if began <= step.time < ended)
         # A step that ends just after the kill may have had its sum before.
         before = [max(step.number for step in everyones if step.time < at) for at in killed]
         recoveries = [
@@ -110,7 +112,8 @@ class Bench:
             for at, last in zip(killed, before, strict=True)
         ]
         return Trial(
-            sum(step.samples for step in steps) / seconds,
+            sum(step.samples for step in steps if step.time < killed[0]) / (killed[0] - began),
+            sum(step.samples for step in steps if step.time >= killed[0]) / seconds,
             recoveries,
             statistics.median(b.time - a.time for a, b in itertools.pairwise(steps)),
         )
@@ -118,7 +121,7 @@ class Bench:
     def in_turns(self) -> tuple[list[float], list[float]]:
         """The rates of an elastic and a plain job, each suspended during the other's short turns,
         since the machine's speed drifts by more than they differ."""
-        with self.job("elastic", "demo", 2) as (one, _), self.job("plain", "demo", 2) as (two, _):
+        with self.job("elastic", 2) as (one, _), self.job("plain", 2) as (two, _):
             pids = {log: {step.pid for step in steps_in(log)} for log in (one, two)}
             turns: dict[Path, list[float]] = {one: [], two: []}
             for running, resting in [(one, two), (two, one)] * TURNS:
@@ -152,27 +155,21 @@ class Bench:
         return float(row["samples_per_second"])
 
 
-def failures(bench: Bench, model: str) -> Iterator[Comparison]:
-    def speeds(trials: list[Trial]) -> list[float]:
-        return [trial.samples_per_second for trial in trials]
+def failures(bench: Bench) -> Iterator[Comparison]:
+    kinds = ("elastic", "torchft")
+    often, their_often = (bench.trial(kind, range(1, 17, 2), 16) for kind in kinds)
+    work, allowed = "Killed rank to the next step", [0.25 + often.step_seconds]
+    yield Comparison(work, "s", often.recoveries, "0.25 s and a step", allowed, 1)
+    yield Comparison(work, "s", often.recoveries, "torchft", their_often.recoveries, 5)
 
-    kinds = list(itertools.product(("elastic", "torchft"), ((), (KILL_EVERY / 4,))))
-    rounds = [
-        [bench.trial(kind, model, KILL_EVERY if kills else 3, kills) for kind, kills in kinds]
-        for _ in range(ROUNDS)
-    ]
-    calm, ours, their_calm, theirs = map(list, zip(*rounds, strict=True))
-    recoveries, their_recoveries = (
-        bench.trial(kind, model, 18, range(1, 17, 2)).recoveries for kind in ("elastic", "torchft")
-    )
-    allowed = [0.25 + trial.step_seconds for trial in calm]
-    work = f"Killed rank to the next step, {model}"
-    yield Comparison(work, "s", recoveries, "0.25 s and a step", allowed, 1)
-    yield Comparison(work, "s", recoveries, "torchft", their_recoveries, 5)
-    work = f"A kill every {KILL_EVERY} s, {model}"
-    yield Comparison(work, "samples/s", speeds(ours), "no kill", speeds(calm), 0.9)
-    yield Comparison(work, "samples/s", speeds(ours), "torchft", speeds(theirs), 1)
-    yield Comparison(f"No kill, {model}", "samples/s", speeds(calm), "torchft", speeds(their_calm))
+    # The machine's speed drifts, so a job is compared with itself just before the kill.
+    trials = [bench.trial(kind, [CALM_SECONDS], KILL_EVERY) for kind in kinds * ROUNDS]
+    ours, theirs = ([trial.rate for trial in trials[first::2]] for first in (0, 1))
+    calm, their_calm = ([trial.calm_rate for trial in trials[first::2]] for first in (0, 1))
+    work = f"A kill every {KILL_EVERY} s"
+    yield Comparison(work, "samples/s", ours, "no kill", calm, 0.9)
+    yield Comparison(work, "samples/s", ours, "torchft", theirs, 1)
+    yield Comparison("No kill", "samples/s", calm, "torchft", their_calm)
 
 
 def overhead(bench: Bench) -> Iterator[Comparison]:
@@ -200,8 +197,9 @@ def main() -> None:
             sys.exit("the ranks' server did not start")
         print(HEADER)
         bench = Bench(build, Path(scratch))
-        for name in sys.argv[2:] or ("demo", "wide", "overhead"):
-            for row in overhead(bench) if name == "overhead" else failures(bench, name):
+        parts = {"failures": failures, "overhead": overhead}
+        for name in sys.argv[2:] or parts:
+            for row in parts[name](bench):
                 print(row.markdown(), flush=True)
 
 

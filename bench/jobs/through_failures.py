@@ -1,8 +1,8 @@
 """Forks ranks that train an MLP, each adding a line to LOG for every step.
 
 Usage: through_failures.py SOCKET
-Requests come from preloaded.py, as `elastic|plain MODEL LOG RUN` or
-`torchft|lighthouse MODEL LOG ADDRESS`.
+Requests come from preloaded.py, as `elastic|plain LOG RUN` or
+`torchft|lighthouse LOG ADDRESS`.
 """
 
 import json
@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import stepwell
 import stepwell.torch
@@ -23,26 +23,16 @@ import torch._dynamo  # an optimizer's first step imports it
 import torchft
 from torch import nn
 
-RANKS, LANES, SAMPLES = 3, 6, 7680
+RANKS, LANES, BATCH, SAMPLES = 3, 6, 240, 7680
+PATIENCE = timedelta(seconds=0.1)  # the least that torchft's sum and new group reliably need
 SILENCE_MS = 50  # after which torchft takes a replica for dead
 Note = Callable[[int, int, int], None]  # step, ranks, samples
 
 
-class Recipe(NamedTuple):
-    widths: tuple[int, int]
-    batch: int
-    # The least that torchft's sum and its new process group reliably need, in seconds.
-    patience: float
-
-
-RECIPES = {"demo": Recipe((256, 128), 240, 0.1), "wide": Recipe((1024, 1024), 768, 0.4)}
-
-
-def make(recipe: Recipe) -> tuple[nn.Module, torch.optim.Optimizer]:
+def make() -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.manual_seed(1)
-    first, second = recipe.widths
     model = nn.Sequential(
-        nn.Linear(784, first), nn.ReLU(), nn.Linear(first, second), nn.ReLU(), nn.Linear(second, 10)
+        nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)
     )
     return model, torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
@@ -51,9 +41,9 @@ def loss_of(model: nn.Module, samples: Any) -> torch.Tensor:
     return nn.functional.cross_entropy(model(INPUTS[samples]), LABELS[samples])
 
 
-def by_lanes(recipe: Recipe, location: str, elastic: bool, note: Note) -> None:
-    model, optimizer = make(recipe)
-    batches = stepwell.Batches(SAMPLES, recipe.batch, seed=1)
+def by_lanes(location: str, elastic: bool, note: Note) -> None:
+    model, optimizer = make()
+    batches = stepwell.Batches(SAMPLES, BATCH, seed=1)
     with stepwell.Run(location, elastic=elastic) as run:
         lanes = stepwell.torch.Lanes(run, model, batches, LANES)
         run.track(model=model, optimizer=optimizer, data=batches)
@@ -61,11 +51,11 @@ def by_lanes(recipe: Recipe, location: str, elastic: bool, note: Note) -> None:
             for lane in lanes:
                 lane.backward(loss_of(model, lane.indices))
             optimizer.step()
-            note(step, run.ranks, recipe.batch)
+            note(step, run.ranks, BATCH)
 
 
-def by_torchft(recipe: Recipe, lighthouse: str, note: Note) -> None:
-    model, optimizer = make(recipe)
+def by_torchft(lighthouse: str, note: Note) -> None:
+    model, optimizer = make()
 
     def load(state: dict[str, Any]) -> None:
         model.load_state_dict(state["model"])
@@ -73,9 +63,8 @@ def by_torchft(recipe: Recipe, lighthouse: str, note: Note) -> None:
 
     stores: Any = torch.distributed
     store = stores.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
-    patience = timedelta(seconds=recipe.patience)
     manager = torchft.Manager(
-        pg=torchft.ProcessGroupGloo(timeout=patience),
+        pg=torchft.ProcessGroupGloo(timeout=PATIENCE),
         load_state_dict=load,
         state_dict=lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
         min_replica_size=RANKS - 1,
@@ -94,7 +83,7 @@ def by_torchft(recipe: Recipe, lighthouse: str, note: Note) -> None:
     for parameter, part in zip(model.parameters(), torch.split(gradients, sizes), strict=True):
         parameter.grad = part.view_as(parameter)
     stepper = torchft.Optimizer(manager, optimizer)
-    share = recipe.batch // RANKS
+    share = BATCH // RANKS
     while True:
         step = manager.current_step()
         stepper.zero_grad(set_to_none=False)
@@ -107,7 +96,7 @@ def by_torchft(recipe: Recipe, lighthouse: str, note: Note) -> None:
 
 def serve(client: socket.socket) -> None:
     request, streams, *_ = socket.recv_fds(client, 1 << 20, 2)
-    (kind, model, log, where), environment = json.loads(request)
+    (kind, log, where), environment = json.loads(request)
     os.environ.update(environment)
     for number, stream in enumerate(streams, 1):
         os.dup2(stream, number)
@@ -122,9 +111,9 @@ def serve(client: socket.socket) -> None:
         while lighthouse:
             signal.pause()
     elif kind == "torchft":
-        by_torchft(RECIPES[model], where, note)
+        by_torchft(where, note)
     else:
-        by_lanes(RECIPES[model], where, kind == "elastic", note)
+        by_lanes(where, kind == "elastic", note)
 
 
 torch.set_num_threads(1)
