@@ -21,7 +21,6 @@ from ._streams_order import Progress
 from ._streams_shards import Bookmark, Place
 
 _COLUMNS = 4  # those of a Place, without its bookmark
-_OF_A_SHARE = How(subset=True, may_differ=True, allow_nan=True)
 
 
 class ShardPlaces(Tracked):
@@ -77,7 +76,8 @@ class ShardPlaces(Tracked):
         suffix = f"/@share.{reading.share[0]}"
         split = _tree.Split(bookmarks, self.name + suffix, f"{self.name}{suffix}.")
         text = {"turn": reading.progress.turn, "bookmarks": split.skeleton, "types": split.types}
-        rows.add(self._padded(suffix, json.dumps(text).encode()) | split.arrays, _OF_A_SHARE)
+        how = How(subset=context.ranks > 1, may_differ=True, allow_nan=True)
+        rows.add(self._padded(suffix, json.dumps(text).encode()) | split.arrays, how)
 
     def _box(self, shards: range) -> How:
         return How(part=((self.reading.count, _COLUMNS), (shards.start, 0), True))
