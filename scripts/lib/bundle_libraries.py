@@ -7,8 +7,7 @@ versions of libstdc++ or OpenSSL in one process then call into each other and cr
 symbols are renamed as well.
 """
 
-import importlib.metadata
-import json
+import os
 import platform
 import re
 import shutil
@@ -19,11 +18,14 @@ import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from bundled_licences import write_licences
+
 MACHINE = platform.machine()
 # glibc, the unwinder that glibc loads by name, and the site's MPI.
 LEFT_TO_THE_HOST = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util|gcc_s|mpi))\.so")
-COMPILED_IN = {"cli11", "libboost-headers", "nlohmann_json", "rapidjson"}
 LINKER_SYMBOLS = {"_init", "_fini", "_end", "_edata", "__bss_start"}
+# auditwheel takes whatever needs one of these symbol versions to need it of the host.
+VERSION_OF_A_COPY = re.compile(rb"\0(GLIBCXX|CXXABI|ZLIB)_[\w.]+(?=\0)")
 
 
 def run(*command: str | Path) -> str:
@@ -82,38 +84,12 @@ class Bundle:
         # OpenSSL and Kerberos would take settings and plug-ins from whoever made that folder.
         folder = bytes(self.environment)
         nowhere = b"/nonexistent".ljust(len(folder), b"/")
-        binary.write_bytes(binary.read_bytes().replace(folder, nowhere))
+        content = binary.read_bytes().replace(folder, nowhere)
+        binary.write_bytes(VERSION_OF_A_COPY.sub(lambda name: name[0].lower(), content))
         run("patchelf", "--set-rpath", search_path, binary)
         for name in needed_by(binary):
             run("patchelf", "--replace-needed", name, private_name(name), binary)
         run("patchelf", "--rename-dynamic-symbols", self.renaming, binary)
-
-    def write_licences(self, folder: Path) -> None:
-        """Whoever passes the wheel on passes these libraries on."""
-        files = {str(path.relative_to(self.environment)) for path in self.originals.values()}
-        records = (self.environment / "conda-meta").glob("*.json")
-        packages = {it["name"]: it for it in (json.loads(path.read_text()) for path in records)}
-        lines = ["This wheel holds these packages of conda-forge, which has their sources:"]
-        for name, package in sorted(packages.items()):
-            if name not in COMPILED_IN and files.isdisjoint(package["files"]):
-                continue
-            lines.append(f"{name} {package['version']} {package['build']}: {package['license']}")
-            texts = Path(package["extracted_package_dir"], "info/licenses")
-            shutil.copytree(texts, folder / name)
-            # GCC's packages hold only their exception to the licence.
-            if "GCC-exception" in package["license"]:
-                for file in package["files"]:
-                    if file.startswith("share/licenses/"):
-                        shutil.copy(self.environment / file, folder / name)
-                gpl = Path(packages["readline"]["extracted_package_dir"], "info/licenses/COPYING")
-                shutil.copy(gpl, folder / name)
-        (folder / "README").write_text("\n".join(lines) + "\n")
-        (folder / "nanobind").mkdir()
-        nanobind = importlib.metadata.distribution("nanobind")
-        for text in "LICENSE", "robin_map.h":  # the second begins with its licence
-            (found,) = (file for file in nanobind.files or [] if file.name == text)
-            notice = found.read_text().partition("#ifndef")[0]
-            (folder / "nanobind" / Path(text).stem).write_text(notice)
 
 
 def unpack(wheel: Path, folder: Path) -> None:
@@ -125,10 +101,11 @@ def unpack(wheel: Path, folder: Path) -> None:
 def finish(folder: Path, bundle: Bundle, out: Path) -> Path:
     """Makes a wheel in `out` of the one that was unpacked as `folder`."""
     for binary in binaries_in(folder):
-        bundle.link(binary, "$ORIGIN/" + "../" * len(binary.parent.relative_to(folder).parts) + bundle.folder.name)
+        libraries = os.path.relpath(folder / bundle.folder.name, binary.parent)
+        bundle.link(binary, f"$ORIGIN/{libraries}")
     shutil.copytree(bundle.folder, folder / bundle.folder.name)
     (information,) = folder.glob("*.dist-info")
-    bundle.write_licences(information / "licenses")
+    write_licences(bundle.environment, bundle.originals.values(), information / "licenses")
 
     plain = folder.with_name(folder.name + ".whl")
     with zipfile.ZipFile(plain, "w") as archive:

@@ -8,7 +8,6 @@ import os
 import platform
 import re
 import shlex
-import shutil
 import sys
 import sysconfig
 import zipfile
@@ -18,7 +17,7 @@ from support.authorities import PLACES, ask_over_tls
 from support.job import require_mount_namespaces
 from support.processes import Processes
 from support.program import BUILD, ROOT, mpirun
-from support.python import ENVIRONMENT, SCRIPTS, python_under
+from support.python import ENVIRONMENT, SCRIPTS
 
 pytestmark = pytest.mark.long
 
@@ -44,6 +43,7 @@ try:
 except stepwell.NotFoundError:
     print("an error crossed from C++")
 """
+PRINT_MAPS = "print(open('/proc/self/maps').read())\n"
 
 
 def build(processes, *command, expect=0, **variables):
@@ -128,14 +128,21 @@ def check_the_command(processes, venv, config, location):
         weights.append((processes.folder / f"model-{number}/model.safetensors").read_bytes())
     assert len({file[8 + int.from_bytes(file[:8], "little") :] for file in weights}) == 1
 
-    uses_mpi = SAVE + "assert 'libmpi.so' in open('/proc/self/maps').read() and run.ranks == 2"
-    processes.run(*mpirun(2), venv / "bin/python", "-c", uses_mpi, "own-run", 4)
+    script = SAVE + PRINT_MAPS + "assert run.ranks == 2"
+    ranks = processes.run(*mpirun(2), venv / "bin/python", "-c", script, "own-run", 4)
+    assert "libmpi.so" in ranks.stdout
 
 
-def check_a_kill_and_a_resume(processes, venv):
-    launch = [venv / "bin/stepwell", "launch", "-n", "2", "--", venv / "bin/python"]
-    job = processes.run(*launch, SCRIPTS / "installed_job.py", env=TORCH_VARIABLES)
+def check_a_kill_and_a_resume(processes, venv, launch=None):
+    launch = launch or [venv / "bin/stepwell", "launch"]
+    command = [*launch, "-n", "2", "--", venv / "bin/python", SCRIPTS / "installed_job.py"]
+    job = processes.run(*command, env=TORCH_VARIABLES)
     assert job.output.count("resumed from step 3 to the same weights") == 2
+
+
+def program_in(venv):
+    (program,) = venv.glob("lib/python*/site-packages/stepwell/stepwell")
+    return program
 
 
 @pytest.mark.parametrize("location", ["s3"], indirect=True)
@@ -145,6 +152,17 @@ def test_the_wheels_command_trains(processes, installed, config, location):
 
 def test_a_job_from_the_wheel_is_killed_and_resumes(processes, installed):
     check_a_kill_and_a_resume(processes, installed)
+
+
+def test_the_wheel_builds_a_module_for_the_sites_mpi(processes, wheels, tmp_path):
+    venv = new_venv(processes, tmp_path / "venv")
+    borrow_frameworks(venv)
+    build(processes, *pip(venv), "--no-index", "--find-links", wheels, "stepwell")
+    program_in(venv).with_name("libstepwell_mpi.so").unlink()
+    job = [*mpirun(2), venv / "bin/python", "-c", SAVE + PRINT_MAPS]
+    assert "libmpi.so" not in processes.run(*job, "run", 2).stdout
+    processes.run(venv / "bin/stepwell", "build-mpi")
+    assert "libmpi.so" in processes.run(*job, "run", 4).stdout
 
 
 @pytest.mark.parametrize("abi", ["cp311-cp311", "cp312-abi3", "cp313-cp313t", "cp314-cp314t"])
@@ -168,6 +186,7 @@ def test_a_wheel_has_its_licences_and_no_path_of_this_machine(wheels):
     assert {"libcurl", "openssl", "onednn", "libstdcxx", "libboost-headers"} <= set(packages)
     assert {*packages, "nanobind"} <= {name.partition("/")[0] for name in licences}
     assert b"Version 3" in licences["libstdcxx/COPYING"]
+    assert b"Permission is hereby granted" in licences["pugixml/LICENSE"]
 
 
 @pytest.mark.parametrize("version", PYTHONS)
@@ -202,25 +221,21 @@ def rocky_8(processes, wheels):
 
 
 @pytest.mark.parametrize("location", ["s3"], indirect=True)
-def test_glibc_2_28_runs_the_package_and_the_program(processes, installed, rocky_8, config, location):
-    report = "import os; print(os.confstr('CS_GNU_LIBC_VERSION'), open('/proc/self/maps').read())"
+def test_glibc_2_28_runs_the_package_and_the_program(
+    processes, installed, rocky_8, config, location
+):
+    report = PRINT_MAPS + "import os; print(os.confstr('CS_GNU_LIBC_VERSION'))"
     ran = processes.run(*rocky_8, installed / "bin/python", "-c", SAVE + report, location + "b", 4)
     assert "glibc 2.28" in ran.stdout
     assert "libstdc++.so.6.0.25" in ran.stdout
     assert not re.search(r"/lib/\w+-linux-gnu/", ran.stdout)
-    (program,) = installed.glob("lib/python*/site-packages/stepwell/stepwell")
-    processes.run(*rocky_8, program, "train", config)
-    processes.run(*rocky_8, program, "verify", location)
+    processes.run(*rocky_8, program_in(installed), "train", config)
+    processes.run(*rocky_8, program_in(installed), "verify", location)
 
 
 def test_glibc_2_28_runs_a_job_that_is_killed_and_resumes(processes, installed, rocky_8):
-    def run(expect):
-        torchrun = [installed / "bin/python", *python_under("torchrun", 2)[1:]]
-        job = SCRIPTS / "installed_job.py"
-        return processes.run(*rocky_8, *torchrun, job, env=TORCH_VARIABLES, expect=expect)
-
-    assert "SIGKILL" in run(expect=1).stderr
-    assert run(expect=0).stdout.count("resumed from step 3 to the same weights") == 2
+    launch = [*rocky_8, program_in(installed), "launch", "--launcher", "local"]
+    check_a_kill_and_a_resume(processes, installed, launch)
 
 
 NEIGHBOURS = """
@@ -266,7 +281,8 @@ def test_the_wheel_finds_the_systems_authorities(processes, installed, serve, ce
 
 @pytest.fixture
 def git_url(processes):
-    return f"git+{ROOT.as_uri()}@{processes.run('git', '-C', ROOT, 'rev-parse', 'HEAD').stdout.strip()}"
+    commit = processes.run("git", "-C", ROOT, "rev-parse", "HEAD").stdout.strip()
+    return f"git+{ROOT.as_uri()}@{commit}"
 
 
 def without_headers():
@@ -275,22 +291,30 @@ def without_headers():
     return ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs none /usr/include; exec "$@"', "sh"]
 
 
+def sharing_objects(folder):
+    """Variables with which ccache gives pip's clone the objects of the tests' own build."""
+    settings = dict(re.findall(r"^(\w+):\w+=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.M))
+    if not (cache := settings.get("CMAKE_CXX_COMPILER_LAUNCHER")):
+        return {}
+    # Makes the clone look like this checkout, to ccache and to __FILE__.
+    launcher = folder / "cached"
+    launcher.write_text(f"""#!/bin/sh
+        export CCACHE_BASEDIR="${{PWD%/*}}" CCACHE_IGNOREOPTIONS='-fmacro-prefix-map=*'
+        exec {cache} "$@" -fmacro-prefix-map="$CCACHE_BASEDIR"={shlex.quote(str(ROOT))}
+    """)
+    launcher.chmod(0o755)
+    return {
+        "CMAKE_CXX_COMPILER_LAUNCHER": str(launcher),
+        "CXX": settings["CMAKE_CXX_COMPILER"],
+        "CXXFLAGS": settings["CMAKE_CXX_FLAGS"],
+        "SKBUILD_CMAKE_DEFINE": f"STEPWELL_WERROR={settings['STEPWELL_WERROR']}",
+        "SKBUILD_BUILD_DIR": "build",
+    }
+
+
 def test_a_git_url_with_the_systems_libraries(processes, git_url, config, location, tmp_path):
-    # With the flags of this build, ccache has its objects already.
-    werror = "STEPWELL_WERROR:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
-    variables = {"SKBUILD_CMAKE_DEFINE": f"STEPWELL_WERROR={werror}", "SKBUILD_BUILD_DIR": "build"}
-    if shutil.which("ccache"):
-        # Makes pip's clone look like this checkout, to ccache and to __FILE__.
-        launcher = tmp_path / "cached"
-        launcher.write_text(f"""#!/bin/sh
-            export CCACHE_BASEDIR="${{PWD%/*}}" CCACHE_IGNOREOPTIONS='-fmacro-prefix-map=*'
-            exec ccache "$@" -fmacro-prefix-map="$CCACHE_BASEDIR"={shlex.quote(str(ROOT))}
-        """)
-        launcher.chmod(0o755)
-        variables["CMAKE_CXX_COMPILER_LAUNCHER"] = str(launcher)
-        variables["CXX"] = os.environ.get("CXX", "c++")
     venv = new_venv(processes, tmp_path / "new venv")
-    build(processes, *pip(venv), "--no-cache-dir", git_url, **variables)
+    build(processes, *pip(venv), "--no-cache-dir", git_url, **sharing_objects(tmp_path))
     assert not list(venv.glob("lib/python*/site-packages/stepwell.libs"))
     check_the_command(processes, venv, config, location)
     borrow_frameworks(venv)
@@ -301,6 +325,7 @@ def test_a_git_url_without_them(processes, git_url, config, location, tmp_path):
     require_conda(processes)
     venv = new_venv(processes, tmp_path / "new venv")
     build(processes, *without_headers(), *pip(venv), "--no-cache-dir", git_url)
+    assert list(venv.glob("lib/python*/site-packages/stepwell.libs"))
     check_the_command(processes, venv, config, location)
     borrow_frameworks(venv)
     check_a_kill_and_a_resume(processes, venv)
