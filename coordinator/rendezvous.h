@@ -137,21 +137,22 @@ class Rendezvous {
   void on_notice(Id id);
   void on_finished(Id id, const to_launch::Finished& finished);
   void on_failed(Id id, const Problem& problem);
-  void note_problem(const to_launch::Ready& ready);
 
-  void check_deadlines(Id id);
   void give_up(Id id, const std::string& why, int status = 1);
   void remove(Id id, Remove::Cause cause);
   void abandon(const std::string& why);
   void ask_to_stop();
   void fall(int status, const std::string& why);
   void dismiss_after_end(Id id);
-
   [[nodiscard]] Orders advance();
-  void form_first();
+
+  void note_problem(const to_launch::Ready& ready);
+  void check_deadlines(Id id);
   void judge_accusation();
   void judge_split();
   [[nodiscard]] std::pair<bool, std::size_t> worth(const std::vector<Id>& side) const;
+
+  void form_first();
   [[nodiscard]] bool level_positions();
   void form_next();
   [[nodiscard]] bool may_retry(const Position& position);
@@ -159,6 +160,8 @@ class Rendezvous {
   void send_plans(const std::vector<Id>& members, to_member::Plan plan);
   void plan_ahead();
 
+  // What happened, without the advice that follows it.
+  [[nodiscard]] static std::string first_clause(const std::string& message);
   [[nodiscard]] std::vector<Id> remaining() const;
   [[nodiscard]] std::vector<Id> at(Stage stage) const;
   [[nodiscard]] bool all_ready(const std::vector<Id>& ids) const;

@@ -77,17 +77,17 @@ plant(trusting_free_numbers storage/run/log/log_cursor.cpp "if (!saw_end_lately(
       "if (!opened_) find_gap_at_end()")
 
 planted_bug(no_catching_up "a plan .* but this member stands at")
-plant(no_catching_up coordinator/rendezvous.cpp "seat.ready.position == furthest" "true")
+plant(no_catching_up coordinator/rendezvous_plans.cpp "seat.ready.position == furthest" "true")
 
 planted_bug(joining_in_mid_step ".* does not hold the undisturbed state")
-plant(joining_in_mid_step coordinator/rendezvous.cpp "plan.at_step_end && !stops" "!stops")
+plant(joining_in_mid_step coordinator/rendezvous_plans.cpp "plan.at_step_end && !stops" "!stops")
 
 planted_bug(forgetting_owners "generation .* was refused a run that its own job holds")
-plant(forgetting_owners coordinator/rendezvous.cpp "plan.succeeds = owners_"
+plant(forgetting_owners coordinator/rendezvous_plans.cpp "plan.succeeds = owners_"
       "if (!owners_.empty()) plan.succeeds = {owners_.back()}")
 
 planted_bug(believing_the_master ".* was given up, though nothing had happened to it")
-plant(believing_the_master coordinator/rendezvous.cpp "accused.empty() || current_.lost_some"
+plant(believing_the_master coordinator/rendezvous_verdicts.cpp "accused.empty() || current_.lost_some"
       "accused.empty()")
 
 planted_bug(zombie_claims "a regroup took the run from a later generation")
