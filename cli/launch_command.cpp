@@ -84,9 +84,8 @@ Command launch_command() {
       .name = "launch",
       .summary = "Start a job's ranks, and restart them when it fails",
       .description =
-          "It uses srun inside a Slurm allocation, or else mpirun, and passes options that it "
-          "does\n"
-          "not know on. On one host it needs neither.\n"
+          "It uses srun inside a Slurm allocation, or else mpirun, and passes on the options\n"
+          "that it does not know. On one host it needs neither.\n"
           "It does not retry exit statuses 2 to 5, and gives up when 3 restarts in a row bring no\n"
           "new checkpoint. TERM, USR1 or Ctrl-C makes all ranks save and exit with 75; a second\n"
           "Ctrl-C kills them.",

@@ -26,7 +26,9 @@ pid_t start_rank(int rank, int size, const std::vector<std::string>& command) {
                                {"LOCAL_RANK", std::to_string(rank)},
                                {"WORLD_SIZE", std::to_string(size)},
                                {"LOCAL_WORLD_SIZE", std::to_string(size)}},
-                              {"MASTER_ADDR", "TORCHELASTIC_RUN_ID"}};
+                              // These would speak of whatever started `launch`.
+                              {"MASTER_ADDR", "TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_SIZE",
+                               "PMIX_RANK", "PMI_RANK", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}};
   // In our own group, which is what `launch` ends.
   const pid_t pid =
       spawn(invocation, {rank == 0 ? STDIN_FILENO : -1, STDOUT_FILENO, STDERR_FILENO, getpgrp()});

@@ -4,8 +4,7 @@
 #include <string_view>
 #include <vector>
 
-// What `launch` runs in place of mpirun on a machine that has none: `stepwell launch-ranks N
-// CMD...`.
+// `stepwell launch-ranks N CMD...`, which `launch` runs on a machine that has no mpirun.
 namespace stepwell::launch {
 
 inline constexpr std::string_view kRanksCommand = "launch-ranks";

@@ -23,8 +23,9 @@ constexpr Duration kSlurmPatience = std::chrono::seconds(60);
 // By its files, since starting it to ask would slow every start.
 Launcher::Kind kind_of_mpirun() {
   const std::filesystem::path program = std::filesystem::canonical(path_of_program("mpirun"));
-  const bool hydra = program.filename() != "orterun" && program.filename() != "prterun" &&
-                     std::filesystem::exists(program.parent_path() / "mpiexec.hydra");
+  const auto has = [&](const char* name) { return exists(program.parent_path() / name); };
+  // Intel's is a script beside it, and Debian keeps both families in one folder.
+  const bool hydra = program.extension() == ".hydra" || (has("mpiexec.hydra") && !has("ompi_info"));
   return hydra ? Launcher::Kind::kHydra : Launcher::Kind::kMpirun;
 }
 

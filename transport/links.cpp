@@ -112,10 +112,10 @@ class LinkedNetwork final : public Network {
 
 class LinkedCommunicator final : public Communicator {
  public:
-  LinkedCommunicator(std::shared_ptr<Links> links, const Poll& poll)
+  LinkedCommunicator(std::shared_ptr<Links> links, const std::string& host, const Poll& poll)
       : links_(std::move(links)),
         place_(find_placement(
-            links_->rank, host_identity(),
+            links_->rank, host,
             [&](const std::string& mine) { return links_->all_gather(mine, poll); })),
         carrier_(links_->carrier()) {
     if (one_host()) return;
@@ -161,6 +161,8 @@ class LinkedCommunicator final : public Communicator {
   std::unique_ptr<Network> make_network() override {
     return size() > 1 ? std::make_unique<LinkedNetwork>(links_) : nullptr;
   }
+
+  void mark_broken() override { *links_->job_failed = true; }
 
  private:
   std::shared_ptr<Links> links_;
@@ -224,8 +226,10 @@ std::uint8_t Links::meet(std::uint8_t flags, const Poll& poll) {
   return flags;
 }
 
-std::shared_ptr<Communicator> open_links(std::shared_ptr<Links> links, const Poll& poll) {
-  return std::make_shared<LinkedCommunicator>(std::move(links), poll);
+std::shared_ptr<Communicator> open_links(std::shared_ptr<Links> links, const Poll& poll,
+                                         const std::string& host) {
+  return std::make_shared<LinkedCommunicator>(std::move(links),
+                                              host.empty() ? host_identity() : host, poll);
 }
 
 std::shared_ptr<Links> exchange_links(int rank, int size, Group::Exchange exchange) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "base/bytes.h"
 #include "transport/communicator.h"
 
@@ -42,11 +44,15 @@ class Links {
 
   const int rank;
   const int size;
+  // Set by Communicator::mark_broken, for all duplicates.
+  std::shared_ptr<std::atomic<bool>> job_failed = std::make_shared<std::atomic<bool>>();
 };
 
-// A collective. Unless the links have duplicates, the ranks use their runs from one thread.
+// A collective. Unless the links have duplicates, the ranks use their runs from one thread. Tests
+// name a `host` in place of the true one.
 [[nodiscard]] std::shared_ptr<Communicator> open_links(std::shared_ptr<Links> links,
-                                                       const Poll& poll);
+                                                       const Poll& poll,
+                                                       const std::string& host = {});
 
 // Those of Group::from_exchange.
 [[nodiscard]] std::shared_ptr<Links> exchange_links(int rank, int size, Group::Exchange exchange);

@@ -56,9 +56,8 @@ std::string describe_faster_network(const std::string& used,
   }
   if (const auto devices = active_rdma_devices(classes / "infiniband"); !devices.empty()) {
     findings.push_back(
-        fmt::format("the sums go by TCP, though {} has InfiniBand or RoCE ({}); NCCL would use it, "
-                    "and so would "
-                    "the site's MPI, under its mpirun or srun and after `stepwell build-mpi`",
+        fmt::format("the sums go by TCP, though {} has InfiniBand or RoCE ({}); to use that, run "
+                    "`stepwell build-mpi`, and start the ranks with the site's mpirun or srun",
                     host_name(), join(devices, ", ")));
   }
   return join(findings, ". Also, ");

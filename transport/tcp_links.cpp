@@ -73,7 +73,12 @@ class Switchboard::TcpLinks final : public Links {
     for (bool moved = advance(); !busy_.empty(); moved = advance()) {
       if (poll) poll();
       if (moved || !patience) patience.emplace(true);
-      if (const Duration nap = patience->pause(); nap > Duration::zero()) sleep_until_ready(nap);
+      const Duration nap = patience->pause();
+      if (nap <= Duration::zero()) continue;
+      for (const int other : busy_) {
+        if (!peers_[other]->socket) check_alive(other);
+      }
+      sleep_until_ready(nap);
     }
     given_up_ = false;
   }
@@ -95,8 +100,14 @@ class Switchboard::TcpLinks final : public Links {
 
   std::shared_ptr<Links> duplicate() override {
     if (!ranks_.separate_duplicates) return nullptr;
-    return std::make_shared<TcpLinks>(board_, ranks_,
-                                      fmt::format("{}.{}", lineage_, ++duplicates_));
+    auto copy =
+        std::make_shared<TcpLinks>(board_, ranks_, fmt::format("{}.{}", lineage_, ++duplicates_));
+    copy->job_failed = job_failed;
+    copy->lifelines_ = lifelines_;
+    for (int other = 0; other < size && lineage_.empty(); ++other) {
+      if (peers_[other] && peers_[other]->socket) copy->lifelines_[other] = peers_[other];
+    }
+    return copy;
   }
 
   [[nodiscard]] std::vector<int> awaited() const override {
@@ -107,7 +118,7 @@ class Switchboard::TcpLinks final : public Links {
 
   [[nodiscard]] Carrier carrier() const override {
     const std::string name = "stepwell's TCP links";
-    for (const std::unique_ptr<Peer>& peer : peers_) {
+    for (const std::shared_ptr<Peer>& peer : peers_) {
       const std::string own = peer && peer->socket ? own_address(peer->socket) : "";
       if (own.empty() || is_loopback(own)) continue;
       const std::vector<InterfaceAddress> all = interface_addresses();
@@ -124,6 +135,7 @@ class Switchboard::TcpLinks final : public Links {
     Descriptor socket;
     std::deque<Bytes> sends;
     std::deque<MutableBytes> receives;
+    std::optional<Instant> ended_at;
 
     [[nodiscard]] bool idle() const { return sends.empty() && receives.empty(); }
   };
@@ -146,16 +158,37 @@ class Switchboard::TcpLinks final : public Links {
                   "an earlier wait for the other ranks was given up, so they are out of step; "
                   "start the job again");
     }
-    std::unique_ptr<Peer>& peer = peers_.at(static_cast<std::size_t>(other));
-    if (!peer) peer = std::make_unique<Peer>();
+    std::shared_ptr<Peer>& peer = peers_.at(static_cast<std::size_t>(other));
+    if (!peer) peer = std::make_shared<Peer>();
     if (peer->idle()) busy_.push_back(other);
     return *peer;
   }
 
+  // A link that is yet to be made cannot break, but the first one to that rank does.
+  void check_alive(int other) {
+    // Its last call may not have been handed over yet.
+    constexpr Duration kGrace = std::chrono::seconds(1);
+    const auto lifeline = lifelines_.find(other);
+    if (lifeline == lifelines_.end()) return;
+    pollfd socket{lifeline->second->socket.get(), POLLRDHUP, 0};
+    if (::poll(&socket, 1, 0) <= 0) return;
+    const Instant now = std::chrono::steady_clock::now();
+    std::optional<Instant>& ended_at = peers_[other]->ended_at;
+    if (!ended_at) ended_at = now;
+    if (now - *ended_at < kGrace) return;
+    throw make_error(ErrorCode::kRankFailed,
+                     "rank {} ({}) has ended while rank {} waits for it; its output says why",
+                     other, Invitation::decode(ranks_.addresses[other]).host, rank);
+  }
+
   Descriptor call(int other, const Poll& poll) try {
+    const auto while_calling = [&] {
+      if (const Poll& own = ranks_.poll ? ranks_.poll : poll) own();
+      check_alive(other);
+    };
     return connect(board_.loop_, Invitation::decode(ranks_.addresses[other]),
                    wire::encode(Caller{ranks_.generation, rank, lineage_}), ranks_.connect_timeout,
-                   ranks_.poll ? ranks_.poll : poll)
+                   while_calling)
         ->take_socket();
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kTimeout || error.logged()) throw;
@@ -216,7 +249,8 @@ class Switchboard::TcpLinks final : public Links {
   const std::string lineage_;
   int duplicates_ = 0;
   bool given_up_ = false;
-  std::vector<std::unique_ptr<Peer>> peers_;  // by rank; the higher of two ranks calls
+  std::vector<std::shared_ptr<Peer>> peers_;              // by rank; the higher of two ranks calls
+  std::map<int, std::shared_ptr<const Peer>> lifelines_;  // of the links that were duplicated
   std::vector<int> busy_;
 };
 

@@ -20,7 +20,8 @@ constexpr std::size_t kMaxKeeperOutput = 1024;
 
 // Another host may have the program elsewhere. Nothing should take a keeper for a rank.
 constexpr const char* kKeeperScript =
-    R"(unset OMPI_COMM_WORLD_RANK PMIX_RANK; test -x "$0" && exec "$0" "$@"; exec stepwell "$@")";
+    "unset OMPI_COMM_WORLD_RANK PMIX_RANK PMI_RANK; "
+    R"(test -x "$0" && exec "$0" "$@"; exec stepwell "$@")";
 
 std::string path_of_this_program() {
   std::error_code ignored;

@@ -13,11 +13,13 @@ from ._lanes import Lane, Lanes
 
 __all__ = ["Lane", "Lanes", "init_process_group", "protect_worker"]
 
+_has_set_variables = False
+
 
 def init_process_group(backend: str | None = None) -> torch.device:
     """Sets up torch.distributed under any launcher, or alone, and returns this rank's device."""
     _group.stand_by()
-    torchrun = _group.started_by_torchrun()
+    torchrun = _group.started_by_torchrun() and not _has_set_variables
     group = None if torchrun else _group.world()
     local_rank = group.local_rank if group else int(os.environ.get("LOCAL_RANK", "0"))
     device = torch.device("cpu")
@@ -43,6 +45,8 @@ def init_process_group(backend: str | None = None) -> torch.device:
 
 def _set_torchruns_variables(group: _core.Group, store: Any) -> None:
     """Accelerate, Transformers and DeepSpeed know of other ranks only by these."""
+    global _has_set_variables
+    _has_set_variables = True
     variables = {"RANK": group.rank, "WORLD_SIZE": group.size, "LOCAL_RANK": group.local_rank}
     if group.one_host:
         variables["LOCAL_WORLD_SIZE"] = group.size

@@ -1,5 +1,6 @@
 """Other people's C and C++ projects, built against an installed stepwell or its source."""
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -72,9 +73,13 @@ def test_the_installed_program_uses_the_installed_modules(processes, prefix, con
     built = {path.name for path in BUILD.glob("libstepwell_*.so")}
     assert {path.name for path in (copy / "lib/stepwell").iterdir()} == built
     command = [*mpirun(2), copy / "bin/stepwell", "train", config]
-    processes.run(*command)
-    (copy / "lib/stepwell/libstepwell_mpi.so").unlink()
-    assert f"{copy}/lib/stepwell" in processes.run(*command, expect=2).stderr
+    assert "in place of MPI" not in processes.run(*command).stderr
+    (module := copy / "lib/stepwell/libstepwell_mpi.so").unlink()
+    assert re.search(f"in place of MPI: .*{copy}/lib/stepwell", processes.run(*command).stderr)
+    assert (
+        f"built {module} for Open MPI" in processes.run(copy / "bin/stepwell", "build-mpi").stdout
+    )
+    assert "in place of MPI" not in processes.run(*command).stderr
 
 
 def test_the_library_needs_no_mpi_or_cuda_and_exports_only_its_own_names(processes, prefix):
@@ -97,7 +102,9 @@ def test_add_subdirectory(processes, tmp_path):
     """)
     launcher.chmod(0o755)
     write_project(tmp_path, "CXX", f'add_subdirectory("{ROOT}" stepwell EXCLUDE_FROM_ALL)')
-    processes.run("cmake", "-S", ".", "-B", "out", "-GNinja", f"-DCMAKE_CXX_COMPILER_LAUNCHER={launcher}")
+    processes.run(
+        "cmake", "-S", ".", "-B", "out", "-GNinja", f"-DCMAKE_CXX_COMPILER_LAUNCHER={launcher}"
+    )
     assert "CMAKE_BUILD_TYPE:STRING=\n" in (tmp_path / "out/CMakeCache.txt").read_text()
     processes.run("cmake", "--build", "out")
     check_under_mpirun(processes, tmp_path / "out/mine", "CXX")

@@ -1,4 +1,4 @@
-"""`stepwell launch` on one host, with real mpirun."""
+"""`stepwell launch` on one host, with real mpirun and with none."""
 
 import json
 import os
@@ -102,6 +102,40 @@ def test_a_signal_saves_and_stops(training, stop_and_compare, number, options):
     job = training(*options)
     stop_and_compare(job, number)
     assert "restart" not in job.stderr
+
+
+@pytest.fixture
+def no_mpirun(environment, tmp_path):
+    (tmp_path / "bin").mkdir()
+    for name in ("sh", "sleep", "true"):
+        (tmp_path / "bin" / name).symlink_to(shutil.which(name))
+    # As in the shell of `srun --pty`, whose step is no concern of these ranks.
+    environment.update(PATH=str(tmp_path / "bin"), SLURM_STEP_NUM_TASKS="4", PMIX_RANK="0")
+
+
+@pytest.mark.usefixtures("no_mpirun")
+def test_one_host_needs_no_mpirun(training, stop_and_compare):
+    job = training(overrides=["timeouts.rank=3s"])
+    for count, number in enumerate([signal.SIGKILL, signal.SIGSTOP], start=1):
+        os.kill(job.rank_pid(1), number)
+        job.wait_for("resumed from step", count)
+    assert job.stderr.count("the job failed: rank 1 (") == 2
+    stop_and_compare(job)
+
+
+@pytest.mark.usefixtures("no_mpirun")
+def test_without_mpirun_statuses_options_and_orphans_are_seen_to(stepwell):
+    script = 'echo "$RANK $A"; [ "$RANK" = 0 ] || exit 4; exec sleep 1000'
+    job = stepwell.run("launch", "-n", 2, "-x", "A=b", "--", "sh", "-c", script, expect=4)
+    assert sorted(job.stdout.splitlines()) == ["0 b", "1 b"]
+    assert "not restarting: exit status 4" in job.stderr and not job.family()
+    for options, words in [(["--map-by", "core"], "--map-by"), (["--hosts", "n1,n2"], "mpirun")]:
+        assert words in stepwell.run("launch", "-n", 2, *options, "--", "true", expect=2).stderr
+
+    sleeper = [sys.executable, "-c", "import time; print('ready', flush=True); time.sleep(1000)"]
+    job = stepwell.start("launch", "-n", 2, "--", *sleeper).wait_for("ready", 2)
+    job.send(signal.SIGKILL)
+    wait_until(lambda: not job.family(), "the ranks to end")
 
 
 def test_a_terminals_ctrl_c_does_not_reach_mpirun(stepwell, location, training):

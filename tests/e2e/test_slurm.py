@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from support.cluster import Cluster, Slurm
 from support.processes import wait_until
 from support.program import PROGRAM, ROOT
+from support.python import ENVIRONMENT, SCRIPTS
 from support.workload import ENDLESS
 
 TRAIN = ROOT / "scripts/slurm/train.sbatch"
@@ -142,10 +144,49 @@ def test_mpirun_inside_an_allocation_and_the_built_in_evaluator(slurm, stepwell,
 def test_a_lone_task_needs_no_mpi_where_pmix_is_the_default(slurm, config, tmp_path):
     without_modules = shutil.copy(PROGRAM, tmp_path)
     srun = ["srun", "--mpi=pmix", "-N"]
-    slurm.cluster.run(*srun, 1, without_modules, "train", config)
-    assert (
-        "MPI" in slurm.cluster.run(*srun, 2, without_modules, "train", config, expect=None).stderr
+    assert "MPI" not in slurm.cluster.run(*srun, 1, without_modules, "train", config).stderr
+    several = slurm.cluster.run(*srun, 2, without_modules, "train", config, "train.steps=50")
+    assert "own links in place of MPI: n1 has no libstepwell_mpi.so" in several.stderr
+
+
+def test_plain_srun_takes_mpi_where_it_can_and_does_without(
+    slurm, stepwell, config, location, undisturbed
+):
+    links = "stepwell's TCP links on eth0"
+    plugins = {"none": links, "pmi2": links, "pmix": "Open MPI"}
+    for steps, (plugin, carrier) in zip((20, 30, 40), plugins.items(), strict=True):
+        train = (PROGRAM, "train", config, f"train.steps={steps}")
+        job = slurm.cluster.run("srun", "-N3", f"--mpi={plugin}", *train)
+        assert job.stderr.count(f"gradients are summed through {carrier}") == 1
+        assert ("does not work with srun --mpi=pmi2" in job.stderr) == (plugin == "pmi2")
+    assert [item["ranks"] for item in stepwell.ls(location)] == [3] * 4
+    assert stepwell.weights_digest(location) == undisturbed()
+
+    script = (
+        "srun",
+        "-N2",
+        "-n4",
+        "--overcommit",
+        sys.executable,
+        SCRIPTS / "carried_job.py",
+        "py",
     )
+    assert slurm.cluster.run(*script, env=ENVIRONMENT).stdout == "4 ranks, without MPI\n"
+    sweep = (PROGRAM, "sweep", config, "run=sweep", "sweep.seed=[1, 2, 3]")
+    slurm.cluster.run("srun", "-N2", *sweep)
+    assert [stepwell.ls(f"sweep/seed={seed}")[-1]["ranks"] for seed in (1, 2, 3)] == [1] * 3
+
+
+def test_under_launch_tasks_need_neither_mpi_nor_a_shared_folder(slurm, stepwell, config, location):
+    apart = ["sh", "-c", 'export HOME=/dev/null RANK=$SLURM_PROCID; cd /proc && exec "$@"', "sh"]
+    train = [*apart, PROGRAM, "train", config, *ENDLESS]
+    job = slurm.submit("--nodes=3", TRAIN, "--mpi=none", "--", *train)
+    stepwell.wait_for_step(location, 100)
+    os.kill(job.rank_pid(1), signal.SIGKILL)
+    job.wait_for("resumed from step")
+    assert "the job failed: rank 1 (n2)" in job.log
+    slurm.cluster.run("scancel", "--batch", "--signal=TERM", job.number)
+    job.wait_for("stopped at step")
 
 
 @pytest.mark.parametrize("options", [[], ["--batch", "--signal=TERM"], ["--full", "--signal=TERM"]])

@@ -1,4 +1,5 @@
 stepwell_unit_test(transport stepwell_transport)
+stepwell_test_program(transport_rank SOURCES rank.cpp LIBRARIES stepwell_transport)
 
 find_package(MPI COMPONENTS C)
 if(NOT TARGET stepwell_mpi)
@@ -8,7 +9,6 @@ if(NOT TARGET stepwell_mpi)
 endif()
 
 stepwell_test_program(transport_suite SOURCES suite.cpp LIBRARIES stepwell_transport GTest::gmock ${CMAKE_DL_LIBS})
-stepwell_test_program(transport_rank SOURCES rank.cpp LIBRARIES stepwell_transport)
 
 # add_suite(NAME RANKS FILTER LABEL)
 function(add_suite name ranks filter label)
@@ -19,6 +19,11 @@ endfunction()
 
 foreach(ranks 1 2 3 4 5)
   add_suite(transport_${ranks}_ranks ${ranks} On/* mpi)
+endforeach()
+foreach(ranks 2 5)
+  add_suite(transport_links_${ranks}_ranks ${ranks} On/* mpi)
+  set_tests_properties(transport_links_${ranks}_ranks PROPERTIES
+                       ENVIRONMENT "STEPWELL_MPI=off;HOME=${CMAKE_CURRENT_BINARY_DIR}")
 endforeach()
 add_suite(transport_past_2_gib 2 Huge.* long)
 set_tests_properties(transport_past_2_gib PROPERTIES SKIP_REGULAR_EXPRESSION "SKIPPED.*Huge")

@@ -5,13 +5,14 @@
 #include <cfenv>
 #include <deque>
 #include <map>
+#include <set>
 
 #include "tests/support/helpers.h"
 #include "tests/transport/reference_sum.h"
 #include "transport/control.h"
 #include "transport/control/frame_decoder.h"
 #include "transport/control/interfaces.h"
-#include "transport/mpi/launcher.h"
+#include "transport/meeting/launcher.h"
 #include "transport/sum/sum_plan.h"
 #include "transport/sum/tree_adder.h"
 
@@ -92,26 +93,45 @@ TEST(Launcher, ABatchShellOrASingleTaskIsAlone) {
       launcher_for({{"SLURM_STEP_NUM_TASKS", "1"}, {"PMIX_RANK", "0"}, {"SLURM_HET_SIZE", "2"}}));
 }
 
-TEST(Launcher, TasksThatCannotMeetAreRefused) {
-  EXPECT_TRUE(throws(ErrorCode::kInvalid, {"3 tasks", "--mpi=pmix"}, [] {
-    return launcher_for({{"SLURM_STEP_NUM_TASKS", "3"}});
-  }));
-  EXPECT_TRUE(throws(ErrorCode::kInvalid, {"PMI_SIZE", "many"}, [] {
-    return launcher_for({{"PMI_SIZE", "many"}});
+TEST(Launcher, VariablesThatMakeNoSenseAreRefused) {
+  EXPECT_TRUE(throws(ErrorCode::kInvalid, {"PMI_SIZE", "many"},
+                     [] { return launcher_for({{"PMI_SIZE", "many"}}); }));
+  EXPECT_TRUE(throws(ErrorCode::kInvalid, {"rank 2 of 2", "count from 0"}, [] {
+    return launcher_for({{"RANK", "2"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "n1"}});
   }));
 }
 
-TEST(Launcher, MpiMustSeeTheJobThatWasStarted) {
-  const Launcher mpirun = launcher_for({{"OMPI_COMM_WORLD_SIZE", "8"},
-                                        {"OMPI_COMM_WORLD_RANK", "5"},
-                                        {"SLURM_STEP_NUM_TASKS", "2"}})
-                              .value();
-  check_world(mpirun, 5, 8, "Open MPI");
-  EXPECT_TRUE(throws(ErrorCode::kInvalid, {"rank 5 of 8", "MPICH", "rank 0 of 1", "the mpirun"},
-                     [&] { check_world(mpirun, 0, 1, "MPICH"); }));
-  const Launcher srun = launcher_for({{"PMIX_RANK", "0"}, {"SLURM_STEP_NUM_TASKS", "2"}}).value();
-  EXPECT_TRUE(
-      throws(ErrorCode::kInvalid, {"--mpi=pmix"}, [&] { check_world(srun, 0, 1, "Open MPI"); }));
+TEST(Launcher, TheInnermostOneCounts) {
+  std::map<std::string, std::string> variables;
+  const auto within = [&](const std::map<std::string, std::string>& more) {
+    variables.insert(more.begin(), more.end());
+    const Launcher launcher = launcher_for(variables).value();
+    return std::tuple(launcher.rank, launcher.size.value(), launcher.protocol);
+  };
+  using enum Launcher::Protocol;
+  EXPECT_EQ(within({{"SLURM_STEP_NUM_TASKS", "2"}, {"SLURM_PROCID", "1"}}),
+            std::tuple(1, 2, kNone));
+  EXPECT_EQ(within({{"JOB_COMPLETION_INDEX", "2"}, {"WORLD_SIZE", "3"}, {"MASTER_ADDR", "n1"}}),
+            std::tuple(2, 3, kNone));
+  EXPECT_EQ(within({{"PMI_RANK", "3"}, {"PMI_SIZE", "4"}, {"MPI_LOCALNRANKS", "2"}}),
+            std::tuple(3, 4, kPmi));
+  EXPECT_EQ(within({{"OMPI_COMM_WORLD_RANK", "5"}, {"OMPI_COMM_WORLD_SIZE", "8"}}),
+            std::tuple(5, 8, kPrrte));
+  EXPECT_EQ(within({{"TORCHELASTIC_RUN_ID", "a"}, {"RANK", "0"}}), std::tuple(0, 3, kNone));
+}
+
+TEST(Launcher, EachStepAndEachRequeueIsAnotherJob) {
+  const auto job = [](const char* id, const char* step, const char* restarts) {
+    return launcher_for({{"SLURM_STEP_NUM_TASKS", "2"},
+                         {"SLURM_JOB_ID", id},
+                         {"SLURM_STEP_ID", step},
+                         {"SLURM_RESTART_COUNT", restarts}})
+        .value()
+        .job;
+  };
+  const std::set jobs{job("1", "0", "0"), job("2", "0", "0"), job("1", "1", "0"),
+                      job("1", "0", "1")};
+  EXPECT_EQ(jobs.size(), 4U);
 }
 
 TEST(Group, FromABroadcastCanOnlyBroadcast) {

@@ -1,4 +1,5 @@
 // What every Communicator must do. Each rank of an mpirun job runs all of it, on data of its own.
+// With STEPWELL_MPI=off they use stepwell's own links.
 #include <unistd.h>
 
 #include <cmath>
@@ -14,6 +15,7 @@
 #include "tests/support/helpers.h"
 #include "tests/transport/on_gpu.h"
 #include "tests/transport/reference_sum.h"
+#include "transport/meeting/meeting_points.h"
 #include "transport/mpi/world.h"
 
 namespace stepwell {
@@ -48,10 +50,19 @@ const auto cpu_layouts =
 const auto gpu_transports = testing::Values(Hosts{"Nccl", a_host_each.host_of, GpuTransport::kNccl},
                                             Hosts{"Mpi", a_host_each.host_of, GpuTransport::kMpi});
 
+const bool by_links = environment_variable("STEPWELL_MPI") == "off";
+
+std::shared_ptr<Links> new_links(const Launcher& launcher) {
+  static const Met met = meet_ranks(
+      {launcher.rank, launcher.size.value(), launcher.one_host, meeting_point_for(launcher), 5min});
+  return met.links->duplicate();
+}
+
 std::shared_ptr<Communicator> open_group(const Hosts& hosts) {
   const Launcher launcher = find_launcher(environment_variable).value();
-  auto group = open_mpi_world(MpiModule::find(), launcher,
-                              std::to_string(hosts.host_of(launcher.rank)), 5min);
+  const std::string host = std::to_string(hosts.host_of(launcher.rank));
+  auto group = by_links ? open_links(new_links(launcher), give_up_after(5min), host)
+                        : open_mpi_world(MpiModule::find(), launcher, host, 5min);
   return hosts.gpus ? std::make_shared<test::OnGpu>(group, *hosts.gpus) : group;
 }
 
@@ -132,6 +143,7 @@ TEST_P(Transport, MessagesOfAnySizeReachAllRanks) {
   std::set<int> hosts;
   for (int other = 0; other < ranks; ++other) hosts.insert(GetParam().host_of(other));
   EXPECT_EQ(group->one_host(), hosts.size() == 1);
+  if (by_links) return;
   EXPECT_THAT(group->versions().at("MPI"), testing::HasSubstr("MPI"));
 }
 
@@ -187,6 +199,7 @@ TEST_P(CpuSums, ARanksBucketsArriveBeforeItFinishes) {
   if (ranks == 1 || GetParam().host_of != a_host_each.host_of) {
     GTEST_SKIP() << "skipped: only what goes to another host leaves early";
   }
+  if (by_links) GTEST_SKIP() << "skipped: a wait on one link does not move the bytes of another";
   const auto sum = group->duplicate(poll)->make_sum({.count = 200'003UL * ranks, .lanes = 8}, poll);
   const Poll soon = give_up_after(1min);
   sum->begin_step(even_split(ranks, 8), soon);
@@ -295,10 +308,11 @@ TEST_P(Transport, AWaitCanBeGivenUpAndLaterRunsStillWork) {
         (void)sum->finish(give_up_after(20ms));
         ADD_FAILURE() << "a sum ended without one of its ranks";
       } catch (const Error& error) {
-        // Over sockets, NCCL notices that another rank has given up.
-        const bool noticed = by_nccl && error.code() == ErrorCode::kRankFailed;
+        // A socket shows that another rank has given up.
+        const bool noticed = (by_nccl || by_links) && error.code() == ErrorCode::kRankFailed;
+        const char* const sign = by_nccl ? "network error" : "the link between";
         EXPECT_TRUE(noticed || error.code() == ErrorCode::kTimeout) << error.what();
-        EXPECT_THAT(error.what(), testing::HasSubstr(noticed ? "network error" : "gave up"));
+        EXPECT_THAT(error.what(), testing::HasSubstr(noticed ? sign : "gave up"));
       }
       sum.reset();
     };
@@ -324,8 +338,12 @@ TEST_P(Transport, ALongWaitSleeps) {
 }
 
 TEST_P(Transport, RunsThatFollowOneAnotherLeaveNothingBehind) {
-  const auto descriptors = [] {
-    return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+  // Between barriers, since a rank that is ahead would call this one.
+  const auto descriptors = [&] {
+    (void)group->all_gather("", poll);
+    const auto count = std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+    (void)group->all_gather("", poll);
+    return count;
   };
   int neighbours = 0;
   for (int other = 0; other < ranks; ++other) {

@@ -13,17 +13,9 @@ RANK = BUILD / "transport_rank"
 MODULE = BUILD / "libstepwell_mpi.so"
 MPIRUN = HERE / "mpirun.sh"
 
-# For an MPI that starts without mpirun.sh.
-LOOPBACK = {
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "OMPI_MCA_ess_singleton_isolated": "1",
-}
-
 
 def environment(**variables: str) -> dict[str, str]:
-    launchers = ("SLURM_", "PMI", "OMPI_")
+    launchers = ("SLURM_", "PMI", "OMPI_", "MASTER_", "STEPWELL_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(launchers)}
     return kept | {"STEPWELL_BUILD": str(BUILD)} | variables
 
@@ -110,13 +102,17 @@ def test_an_mpi_that_cannot_be_used_is_refused(actions: str, words: str) -> None
 @pytest.mark.parametrize(
     ("variables", "words"),
     [
-        ({"SLURM_STEP_NUM_TASKS": "2"}, "srun --mpi=pmix"),
-        ({"SLURM_STEP_NUM_TASKS": "2", "PMI_RANK": "0", "PMI_SIZE": "2"}, "srun --mpi=pmix"),
-        ({"PMI_RANK": "1", "PMI_SIZE": "3"}, "takes it for rank 0 of 1; use the mpirun that came"),
+        ({"SLURM_STEP_NUM_TASKS": "2"}, "does not name its job"),
+        ({"SLURM_STEP_NUM_TASKS": "2", "PMI_RANK": "0", "PMI_SIZE": "2"}, "does not name its job"),
+        ({"PMI_RANK": "1", "PMI_SIZE": "3"}, "MASTER_ADDR and one STEPWELL_SECRET"),
+        ({"PMI_RANK": "1"}, "only MPI could tell of how many"),
+        ({"PMI_RANK": "1", "PMI_SIZE": "3", "STEPWELL_MPI": "gone.so"}, "has no such file"),
     ],
 )
-def test_a_wrong_launcher_never_gives_a_group_of_one(variables: dict[str, str], words: str) -> None:
-    result = run(RANK, "sum", **variables, **LOOPBACK)
+def test_an_unknown_launcher_never_gives_a_group_of_one(
+    variables: dict[str, str], words: str
+) -> None:
+    result = run(RANK, "sum", **variables)
     assert (result.returncode, result.stdout) == (2, "")
     assert words in result.stderr
 
@@ -128,26 +124,41 @@ def test_the_module_is_found_when_installed_and_must_match(tmp_path: Path) -> No
     module.parent.mkdir(parents=True)
     shutil.copy(RANK, program)
 
-    def refusal() -> str:
-        result = run(program, "sum", OMPI_COMM_WORLD_SIZE="2")
-        assert result.returncode == 2
+    def why_no_mpi(**variables: str) -> str:
+        result = run(MPIRUN, "-n", "2", program, "sum", HOME=str(tmp_path), **variables)
+        assert result.stdout.count("of 2: sum 3, one host true, MPI loaded false") == 2
+        assert result.stderr.count("own links in place of MPI") == 1
         return result.stderr
 
-    assert f"no {MODULE.name} in {program.parent} or {module.parent}" in refusal()
+    assert f"no {MODULE.name} in {program.parent} or {module.parent}" in why_no_mpi()
     module.write_text("not a library")
-    assert "cannot load MPI support" in refusal()
+    assert "cannot load the MPI module" in why_no_mpi()
     source = tmp_path / "old.c"
     source.write_text(
         'const char* stepwell_mpi_version(void) { return "0.0.1"; }\n'
-        "void* stepwell_mpi_api(void) { return 0; }\n"
+        "void* stepwell_mpi_functions(void) { return 0; }\n"
     )
     assert run("cc", "-shared", "-fPIC", "-o", module, source).returncode == 0
-    assert "belongs to stepwell 0.0.1" in refusal()
+    assert "belongs to another stepwell" in why_no_mpi()
 
     shutil.copy(MODULE, module)
+    assert "STEPWELL_MPI is off" in why_no_mpi(STEPWELL_MPI="off")
     link = tmp_path / "link"
     link.symlink_to(program)
     assert "sum 1, one host true, MPI loaded true" in run(MPIRUN, "-n", "1", link, "sum").stdout
+
+
+def test_a_failed_build_leaves_the_module_as_it_was(tmp_path: Path) -> None:
+    module = tmp_path / "site.so"
+    build = (BUILD / "stepwell", "build-mpi", "--output", module)
+    assert "for Open MPI" in run(*build).stdout
+    good = module.read_bytes()
+    for compiler, status, words in [("no-mpicc", 2, "module load"), ("cc", 1, "mpi.h")]:
+        result = run(*build, "--mpicc", compiler)
+        assert (result.returncode, words in result.stderr) == (status, True), result.stderr
+    assert list(tmp_path.iterdir()) == [module] and module.read_bytes() == good
+    result = mpirun(*[does("sum")] * 2, STEPWELL_MPI=str(module))
+    assert result.stdout.count("sum 3, one host true, MPI loaded true") == 2
 
 
 def test_ranks_with_other_host_names_are_other_hosts() -> None:

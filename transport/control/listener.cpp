@@ -131,8 +131,9 @@ class Listener::Impl : public std::enable_shared_from_this<Impl> {
       Tcp::acceptor acceptor(loop_.io);
       error = open_socket(acceptor, endpoint.protocol());
       // The connections of the job before may still be closing.
-      if (!error && port != 0)
+      if (!error && port != 0) {
         error = acceptor.set_option(Tcp::acceptor::reuse_address(true), error);
+      }
       if (!error) error = acceptor.bind(endpoint, error);
       if (!error) error = acceptor.listen(std::numeric_limits<int>::max(), error);
       if (error == asio::error::address_in_use) {

@@ -39,7 +39,8 @@ using namespace std::chrono_literals;
 
 constexpr Duration kSlice = 20ms;
 constexpr Duration kPostAgain = 3s;
-constexpr Duration kWarnAfter = 15s;
+constexpr Duration kWarnAfter = 15s;  // on ranks 0 and 1
+constexpr Duration kAllWarnAfter = 1min;
 // Once the ranks have met, all are in this code, and none is still loading.
 constexpr Duration kLinkPatience = 1min;
 
@@ -228,8 +229,9 @@ class MeetingGuest {
   bool look() {
     if (meeting_.poll) meeting_.poll();
     const Duration waited = time_since(start_);
-    if (meeting_.rank == 1 && waited >= kWarnAfter && !std::exchange(warned_, true)) {
-      Logger().warn("still waiting: {}", absence(kWarnAfter));
+    const Duration quiet = meeting_.rank == 1 ? kWarnAfter : kAllWarnAfter;
+    if (waited >= quiet && !std::exchange(warned_, true)) {
+      Logger().warn("still waiting: {}", absence(quiet));
     }
     if (waited < next_look_) return false;
     next_look_ = waited + std::min<Duration>(waited / 8, 1s);
@@ -304,8 +306,8 @@ std::string shared_secret() {
   // Whoever sees a caller's first words can try guesses at leisure.
   constexpr std::size_t kShortest = 16;
   const std::optional<std::string> given = environment_variable("STEPWELL_SECRET");
-  if (!given || trimmed(*given).size() >= kShortest)
-    return std::string(trimmed(given.value_or("")));
+  if (!given) return {};
+  if (trimmed(*given).size() >= kShortest) return std::string(trimmed(*given));
   throw invalid("STEPWELL_SECRET needs at least {} characters; make it with `openssl rand -hex 32`",
                 kShortest);
 }

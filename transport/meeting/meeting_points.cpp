@@ -207,10 +207,15 @@ MeetingPoint in_files(const Launcher& launcher) {
       launcher.by_address
           ? "give them all one STEPWELL_SECRET. To run this process alone, unset WORLD_SIZE"
           : "use `stepwell launch`, or give them all MASTER_ADDR and one STEPWELL_SECRET";
+  // The shell of `srun --pty` is one task of its step.
+  const char* in_shell = environment_variable("SLURM_PTY_PORT")
+                             ? ". To run this process alone, unset SLURM_STEP_NUM_TASKS"
+                             : "";
   return {.post = [files](const std::string& invitation) { files->post(invitation); },
           .read = [files] { return files->read(); },
           .place = files->place(),
-          .advice = fmt::format("{}. If they share neither folder, {}", kEveryRank, otherwise),
+          .advice = fmt::format("{}. If they share neither folder, {}{}", kEveryRank, otherwise,
+                                in_shell),
           // Nothing else keeps a second job from having the same name.
           .port = launcher.by_address && !agent_holds_port() ? master_port() : std::uint16_t{0}};
 }

@@ -56,29 +56,23 @@ Meeting meeting_for(const Launcher& launcher, const std::string& why_no_mpi) {
 // So they leave together, as MPI_Finalize has them do.
 class Farewell {
  public:
-  // Connects now, so that a rank that has gone by then ends the wait at once.
-  Farewell(std::shared_ptr<Links> links, Duration timeout, const Poll& poll)
+  Farewell(std::shared_ptr<Links> links, Duration timeout)
       : links_(std::move(links)), timeout_(timeout) {
-    await_all(poll);
     on_exit([](int status, void* self) { static_cast<Farewell*>(self)->leave(status); }, this);
   }
 
  private:
-  void await_all(const Poll& poll) {
-    (void)links_->meet(0, [&, start = std::chrono::steady_clock::now()] {
-      if (poll) poll();
-      if (std::chrono::steady_clock::now() - start < timeout_) return;
-      throw make_error(ErrorCode::kTimeout, "rank {} ({}) has waited {} for {}", links_->rank,
-                       host_name(), format_duration(timeout_), format_ranks(links_->awaited()));
-    });
-  }
-
   void leave(int status) try {
-    if (status != kExitStopped || getpid() != process_) return;
+    if (status != kExitStopped || getpid() != process_ || *links_->job_failed) return;
     std::fflush(nullptr);
-    await_all({});
+    (void)links_->all_gather("", [&, start = std::chrono::steady_clock::now()] {
+      if (std::chrono::steady_clock::now() - start < timeout_) return;
+      throw make_error(ErrorCode::kTimeout, "rank {} ({}) has waited {} for {} to exit",
+                       links_->rank, host_name(), format_duration(timeout_),
+                       format_ranks(links_->awaited()));
+    });
   } catch (const Error& error) {
-    if (error.code() == ErrorCode::kTimeout) Logger().warn("{}, and exits", error.what());
+    if (error.code() == ErrorCode::kTimeout) Logger().warn("{}, and leaves", error.what());
   }
 
   const std::shared_ptr<Links> links_;
@@ -106,7 +100,7 @@ Group join_ranks(const Launcher& launcher, Duration timeout, const Poll& poll) {
   meeting.poll = poll;
   const Met met = meet_ranks(meeting);
   [[maybe_unused]] static const auto* const farewell =
-      new Farewell(met.links->duplicate(), timeout, poll);
+      new Farewell(met.links->duplicate(), timeout);
   return Group(met.ranks);
 }
 
