@@ -64,7 +64,7 @@ class Reading:
         self.progress = Progress({})
         self.start = Progress({})  # where a run or a checkpoint has left it
         self.restores = 0
-        self.has_moved = self.has_ended = False  # since the last of those
+        self.taken, self.has_ended = 0, False  # since the last of those
         self._owner: tuple[int, int] | None = None  # the process and thread of the run
         self._group: _core.Group | None = None
         self._open: tuple[Batching, Generator[Any, None, None]] | None = None
@@ -85,7 +85,7 @@ class Reading:
         places = {one: self.start.places.get(one, Place()) for one in self.shards_of(*self.share)}
         self.progress = Progress(places, self.start.turn)
         self.restores += 1
-        self.has_moved = self.has_ended = False
+        self.taken, self.has_ended = 0, False
 
     def require_endless(self, reader: str) -> None:
         if self.epochs is not None:
@@ -116,7 +116,7 @@ class Reading:
             self.begin(group.rank, group.size)
         with own_generators():
             batch = self._next_own(batching)
-        self.has_moved = True
+        self.taken += 1
         if nothing and self._group and self.epochs is not None:
             if self._group.any(batch is not _END):
                 return nothing() if batch is _END else batch

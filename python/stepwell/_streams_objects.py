@@ -10,17 +10,43 @@ from typing import Any
 
 import numpy as np
 
-from . import _tree
+from . import _core, _tree
 from ._boxes import How
 from ._errors import InvalidError
 from ._memory import Rows
-from ._objects import Context, Tracked
+from ._objects import Context, Tracked, Watch
 from ._stored import Plan
 from ._streams import Reading
 from ._streams_order import Progress
 from ._streams_shards import Bookmark, Place
 
 _COLUMNS = 4  # those of a Place, without its bookmark
+_STEPS_COMPARED = 5
+
+
+class _ReadAhead:
+    """A prefetcher shows in that it fills its queue in a job's first step."""
+
+    def __init__(self, name: str, reading: Reading, step: int) -> None:
+        self._name, self._reading = name, reading
+        self._step, self._taken = step, reading.taken
+        self._counts: list[int] = []  # of what each step has taken
+
+    def look(self, step: int, saving: bool) -> None:
+        if step == self._step or len(self._counts) == _STEPS_COMPARED:
+            return
+        taken = self._reading.taken
+        self._counts = [*self._counts, taken - self._taken] if step == self._step + 1 else []
+        self._step, self._taken = step, taken
+        if len(self._counts) < _STEPS_COMPARED:
+            return
+        first, usual, *others = self._counts
+        if first > usual > 0 and set(others) == {usual}:
+            _core.warn(
+                f"the first step took from '{self._name}' {first} times, and each of the next "
+                f"{usual}. If a prefetcher reads ahead, a resume loses what it holds; take each "
+                "batch in the step that trains on it, or use streams.loader(num_workers=...)"
+            )
 
 
 class ShardPlaces(Tracked):
@@ -40,18 +66,21 @@ class ShardPlaces(Tracked):
                 "it without PerRank or Subset"
             )
         # What the script has looked at so far has not been trained on.
-        if not (context.has_trained and self.reading.has_moved):
+        if not (context.has_trained and self.reading.taken):
             self.reading.begin(context.rank, context.ranks)
         self.reading.join_run(context.ranks)
         self._has_joined = True
 
     def before_steps(self) -> None:
-        if self.reading.has_moved:
+        if self.reading.taken:
             raise InvalidError(
                 f"data was taken from '{self.name}' after the restore and before the first step, "
                 "and counts as trained on. Take each batch inside the loop over run.steps(), in "
                 "the step that trains on it, and look at data only before the restore"
             )
+
+    def watch(self, step: int) -> Watch | None:
+        return _ReadAhead(self.name, self.reading, step) if self.reading.share[0] == 0 else None
 
     def close(self) -> None:
         if self._has_joined:

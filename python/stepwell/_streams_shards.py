@@ -117,9 +117,16 @@ class Source:
 
     def open(self, shard: int, epoch: int) -> Any:
         self.reseed(shard, epoch, 0)
-        if _takes_epoch(self.open_stream):
-            return self.open_stream(shard, epoch=epoch)
-        stream = self.open_stream(shard)
+        try:
+            if _takes_epoch(self.open_stream):
+                return self.open_stream(shard, epoch=epoch)
+            stream = self.open_stream(shard)
+        except IndexError as error:
+            error.add_note(
+                f"The Streams cannot open shard {shard}. Its count must not exceed the num_shards "
+                "of a Hugging Face dataset, which a shuffle() before shard() makes fewer."
+            )
+            raise
         if epoch > 0 and hasattr(stream, "set_epoch"):
             stream.set_epoch(epoch)
         return stream

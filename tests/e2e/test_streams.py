@@ -307,6 +307,20 @@ def test_what_would_save_a_wrong_place_is_refused(tmp_path, mistake):
         use(run, streams)
 
 
+@pytest.mark.parametrize("ahead", [0, 2])
+def test_a_prefetcher_is_warned_of(tmp_path, capfd, ahead):
+    def prefetched(batches):
+        queue = list(itertools.islice(batches, ahead))
+        for batch in batches:
+            queue.append(batch)
+            yield queue.pop(0)
+
+    streams = sw.Streams(plain, 5)
+    job(tmp_path / "a", streams, 6, prefetched(streams.batches(2)))
+    assert ("took from 'data' 3 times" in (log := capfd.readouterr().err)) == bool(ahead)
+    assert ahead or "warning" not in log
+
+
 def test_of_thousands_of_shards_only_a_few_are_open(tmp_path):
     opened, open_now, most = [], set(), 0
 

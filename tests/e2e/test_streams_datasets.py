@@ -106,6 +106,12 @@ def directly(location, total, dataset, read=iter):
             next(samples)
 
 
+def test_more_shards_than_a_dataset_has_are_named():
+    dataset = SOURCES["generator"]()
+    with pytest.raises(IndexError, match="must not exceed the num_shards"):
+        list(sw.Streams(lambda index: dataset.shard(7, index), 7))
+
+
 def test_what_a_tracked_dataset_would_lose_is_warned_of(tmp_path, capfd):
     def in_a_worker(dataset):
         return iter(torch.utils.data.DataLoader(dataset, num_workers=1))
