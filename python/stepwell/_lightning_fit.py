@@ -11,9 +11,10 @@ from typing import Any
 from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from . import _core, _lightning_import, _tree
+from . import _core, _tree
 from ._errors import Error, InvalidError, Stopped
 from ._lightning_hooks import Hooks, require
+from ._lightning_import import FirstCheckpoint
 from ._lightning_place import BATCH, EPOCH, VALIDATION, Place
 from ._lightning_run import NOT_RESUMED, PATHS, RESUME, LightningRun
 from ._lightning_signals import Signals
@@ -38,6 +39,7 @@ class Fit:
         self._signals = Signals(trainer, hooks, self._open_run)
         self._place = Place(trainer, hooks, self._end_batch)
         self._streams = StreamsPlace(trainer, hooks, bool(plugin.options.get("allow_change")))
+        self._import = FirstCheckpoint(trainer, hooks, plugin.source) if plugin.source else None
         self._metrics = StepMetrics()
         self._asked: dict[str, dict[str, Any]] = {}  # paths, each with its scores
         self._last_path = "last.ckpt"
@@ -156,6 +158,8 @@ class Fit:
         trainer, plugin = self._trainer, self._plugin
         _check_callbacks(trainer)
         self._signals.register()
+        if plugin.step is None:  # a script that calls fit again means to train on
+            self._place.keep_early_stop()
         if self._run:
             return
         # Where it shows without a claim, the run is left as it is.
@@ -176,11 +180,8 @@ class Fit:
                 f"the run is at step {self._run.step}, but the Trainer at {trainer.global_step}; "
                 "a callback such as LearningRateFinder undoes a resume, so leave it out then"
             )
-        run, source = self._run, self._plugin.source
-        if run and source and run.published_step is None and not self._loaded:
-            _lightning_import.fill(trainer, source, run)
-            self._between_batches(None, save=True)
-            run.wait()
+        if self._import and self._run and self._run.published_step is None and not self._loaded:
+            self._import.publish(self._run, lambda: self._between_batches(None, save=True))
         self._streams.before_training()
         self._place.before_training()
         reset()
@@ -225,6 +226,7 @@ class Fit:
             self._cut_short = loops, self._place.state(BATCH, self._accumulates)
 
     def _after_epoch(self, end: Callable[[], None]) -> None:
+        self._place.give_remaining_sums()
         end()
         self._between_batches(EPOCH)
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from typing import Any
 
 from . import _core
@@ -11,6 +12,8 @@ from ._import_folders import open_folder
 from ._import_match import Parts
 from ._import_torch import Weights
 from ._kinds import adopt
+from ._lightning_hooks import Hooks
+from ._objects import GlobalGenerators
 from ._options import Import
 from ._run import Run
 from ._tracker import Tracker
@@ -21,8 +24,30 @@ def is_lightnings_own(source: Import) -> bool:
     return os.path.isfile(source.path) or os.path.isfile(os.path.join(source.path, "meta.pt"))
 
 
-def fill(trainer: Any, source: Import, run: Run) -> None:
-    """Once the Trainer has its optimizers and its loader."""
+class FirstCheckpoint:
+    """Lightning goes on from it as from a file of its own. So it gets the generators from where a
+    resume will load them, and the resume then draws what this job has drawn since."""
+
+    def __init__(self, trainer: Any, hooks: Hooks, source: Import) -> None:
+        self._trainer, self._source = trainer, source
+        self._generators: dict[str, Any] = {}
+        hooks.wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._load)
+
+    def _load(self, load: Callable[..., None], *arguments: Any, **named: Any) -> None:
+        self._generators = GlobalGenerators().get_state()
+        load(*arguments, **named)
+
+    def publish(self, run: Run, save: Callable[[], None]) -> None:
+        """Once the Trainer has its optimizers and its loader."""
+        now = GlobalGenerators().get_state()
+        _fill(self._trainer, self._source, run)
+        GlobalGenerators().set_state(self._generators)
+        save()
+        GlobalGenerators().set_state(now)
+        run.wait()
+
+
+def _fill(trainer: Any, source: Import, run: Run) -> None:
     path = os.fsdecode(source.path)
     if is_lightnings_own(source):
         if source.step not in (None, trainer.global_step):
@@ -71,6 +96,8 @@ def _count_steps(trainer: Any, steps: int) -> None:
         (epochs.batch_progress.current, rest * accumulated),
     ):
         progress.increment_by(count)
+    if rest:  # or Lightning would take the epoch for one that has yet to begin
+        loop.epoch_progress.increment_ready()
     epochs._batches_that_stepped = steps
     # As after a checkpoint of its own, or it would set the batches back to none.
     loop.load_state_dict(loop.state_dict())

@@ -48,6 +48,7 @@ class Place:
             "metrics": {name: _packed(one) for name, one in metrics.items() if _is_score(one)},
             "sums": {} if following == EPOCH else self._sums | self._logged(),
             "gradients": _gradients(trainer.lightning_module) if accumulating else {},
+            "stopped_early": _limits(trainer) if _has_stopped_early(trainer) else None,
             "flags": {
                 k: on for k, on in self._flags().items() if self._first_flags.get(k, on) != on
             },
@@ -67,7 +68,12 @@ class Place:
 
     def _logged(self) -> dict[str, Any]:
         return {
-            key: [_packed(one.value), int(getattr(one, "cumulated_batch_size", 0))]
+            key: [
+                _packed(one.value),
+                int(getattr(one, "cumulated_batch_size", 0)),
+                [one.meta.name, one.meta.forked_name(on_step=False)],
+                one.meta.sync.should and not one.meta.sync.rank_zero_only and one.meta.sync.op,
+            ]
             for key, one in self._loop.epoch_loop._results.items()
             if one.is_tensor and one.meta.on_epoch and not one.has_reset
         }
@@ -76,12 +82,25 @@ class Place:
         """After a batch. An epoch's mean may steer a scheduler."""
         results = self._loop.epoch_loop._results
         for key in results.keys() & self._sums.keys():
-            one, (packed, count) = results[key], self._sums.pop(key)
+            one, (packed, count, *_) = results[key], self._sums.pop(key)
             value = _unpacked(packed, one.value.device)
             extreme = one.meta.is_max_reduction or one.meta.is_min_reduction
             one.value = one.meta.reduce_fx(value, one.value) if extreme else value + one.value
             if one.meta.is_mean_reduction:
                 one.cumulated_batch_size = one.cumulated_batch_size + count
+
+    def give_remaining_sums(self) -> None:
+        """To the hooks at an epoch's end, for what no batch has logged since the resume."""
+        strategy = self._trainer.strategy
+        metrics = self._trainer._logger_connector._callback_metrics
+        for key in sorted(self._sums):
+            packed, count, *more = self._sums[key]
+            names, operation = more or ((), None)  # an earlier stepwell saved no names
+            value = _unpacked(packed, strategy.root_device)
+            parts = [value, value.new_tensor(count)]
+            if operation:
+                parts = [strategy.reduce(one, reduce_op=operation) for one in parts]
+            metrics.update(dict.fromkeys(names, parts[0] / parts[1] if count else parts[0]))
 
     def resume(self, saved: dict[str, Any] | None, ranks: int, generators: bool) -> None:
         """Right after the run's restore. `ranks` have saved it."""
@@ -97,6 +116,17 @@ class Place:
                 "the last bits will differ from an unbroken job's; to keep them, use "
                 "strategy='ddp_find_unused_parameters_true'"
             )
+
+    def keep_early_stop(self) -> None:
+        """Lightning forgets it, and would train on for an epoch or more at each restart."""
+        trainer, saved = self._trainer, self._saved or {}
+        if saved.get("stopped_early") == _limits(trainer) and trainer.early_stopping_callbacks:
+            trainer.should_stop = True
+            if trainer.is_global_zero:
+                _core.warn(
+                    "EarlyStopping has asked to end this training, and that holds; to train on, "
+                    "leave it out, or change max_epochs or max_steps"
+                )
 
     def before_training(self) -> None:
         if self._saved:
@@ -180,6 +210,15 @@ class Place:
     def is_in_mid_epoch(self) -> bool:
         """Whether that is where it has yet to resume."""
         return self._saved is not None and self._saved["following"] != EPOCH
+
+
+def _limits(trainer: Any) -> list[int]:
+    return [trainer.max_epochs, trainer.max_steps]
+
+
+def _has_stopped_early(trainer: Any) -> bool:
+    reasons = (one.stopping_reason_message for one in trainer.early_stopping_callbacks)
+    return trainer.should_stop and any(reasons)
 
 
 def _flag_holders(module: Any) -> dict[str, tuple[Any, str]]:

@@ -1,5 +1,6 @@
 """A Streams as Lightning's training loader. It is the run's object `data`."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -80,8 +81,18 @@ class StreamsPlace:
 
     def before_training(self) -> None:
         trainer = self._trainer
-        if self._places and not self._was_saved and trainer.global_step and trainer.is_global_zero:
+        if not (self._places and trainer.is_global_zero):
+            return
+        if trainer.global_step and not self._was_saved:
             _core.warn("the checkpoint has no place of a Streams, so the data begins at its start")
+        by_epochs = [getattr(one, "every_n_epochs", 0) for one in trainer.checkpoint_callbacks]
+        validates = trainer.enable_validation and trainer.val_check_batch != math.inf
+        if trainer.num_training_batches == math.inf and all(by_epochs or [0]) and not validates:
+            _core.warn(
+                "ModelCheckpoint saves after an epoch, and that of a Streams never ends, so a kill "
+                "would lose all of the training; give it every_n_train_steps or "
+                "train_time_interval, or the Trainer limit_train_batches"
+            )
 
     def describe(self, rows: Rows, context: Context) -> None:
         if self._places:

@@ -310,6 +310,32 @@ def test_every_checkpoint_leads_to_the_same_bits(location, capfd, case):
     assert "warning" not in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("interval", [1.0, pytest.param(2, marks=long)])
+def test_a_job_that_stopped_early_does_not_train_on_when_started_again(location, capfd, interval):
+    def train(epochs):
+        callbacks = [stock.EarlyStopping("val_loss", min_delta=99, patience=1), *each_step()]
+        return fit(
+            location, callbacks=lambda: callbacks, epochs=epochs, val_check_interval=interval
+        )
+
+    stopped, again = train(9), train(9)
+    assert stopped.trainer.global_step < 45 and not again.seen
+    assert_same_bits(weights(again), weights(stopped))
+    if interval == 1.0:  # the other was saved before its validation, which stops it once more
+        assert "EarlyStopping has asked to end" in capfd.readouterr().err
+        assert train(10).seen
+
+
+@long
+@pytest.mark.parametrize("steps", [5, 7])
+def test_a_resume_from_an_import_has_the_bits_of_the_job_that_imported(location, steps):
+    fit(None, max_steps=steps).trainer.save_checkpoint("old.ckpt")
+    expected = weights(fit(location, run={"start_from": sw.Import("old.ckpt")}))
+    for step in steps, steps + 1:
+        shutil.copytree(location, other := f"{location}-{step}")
+        assert_same_bits(weights(fit(other, seed=step, run={"start_from": step})), expected)
+
+
 @long
 def test_callbacks_whose_work_no_checkpoint_holds_are_warned_of(tmp_path, capfd):
     for callback, words in [

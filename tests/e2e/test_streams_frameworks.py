@@ -201,6 +201,16 @@ def test_one_rank_goes_on_after_a_kill(tmp_path, train):
 
 
 @long
+def test_lightning_says_when_it_would_never_save(tmp_path, capfd):
+    notes = Notes(None)
+    notes.see = lambda _: None
+    for limit in None, 2:
+        io = CheckpointIO(tmp_path / f"run-{limit}")
+        new_trainer(io, max_steps=1, limit_train_batches=limit).fit(Module(notes))
+        assert ("never ends" in capfd.readouterr().err) == (limit is None)
+
+
+@long
 def test_trl_prepares_the_dataset_that_the_streams_reads(location):
     class Trainer(RunTrainer, trl.SFTTrainer):
         def compute_loss(self, model, inputs, *arguments, **keywords):
