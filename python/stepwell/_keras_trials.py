@@ -23,6 +23,8 @@ from ._reading import Checkpoint, Reader
 from ._run import LoneRun, Run, _listed
 
 _PROGRESS = "keras_tuner.progress"
+_PATIENT = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau)
+_COUNTERS = ("wait", "best", "cooldown_counter")  # which those begin anew with each fit
 
 
 class Trials:
@@ -146,12 +148,25 @@ def _exists(location: str) -> bool:
     return False
 
 
+def _plain(value: Any) -> Any:
+    return keras.ops.convert_to_numpy(value).tolist() if hasattr(value, "shape") else value
+
+
+def _label(callback: Any) -> str:
+    return f"{type(callback).__name__} {callback.monitor}"
+
+
+def _counters(callback: Any) -> dict[str, Any]:
+    return {name: _plain(value) for name, value in vars(callback).items() if name in _COUNTERS}
+
+
 class TrialCheckpoints(keras.callbacks.Callback):  # type: ignore[misc]
     """Takes the place of KerasTuner's own callback in one execution of a trial."""
 
-    def __init__(self, trials: Trials, trial: Any) -> None:
+    def __init__(self, trials: Trials, trial: Any, others: list[Any]) -> None:
         super().__init__()
         self._trials, self._trial = trials, trial
+        self._patient = [one for one in others if isinstance(one, _PATIENT)]
         self._fit: Fit | None = None
         self._earlier: list[Any] = []  # the epochs before the resume, each with its metrics
         self._epochs: list[Any] = []
@@ -175,6 +190,8 @@ class TrialCheckpoints(keras.callbacks.Callback):  # type: ignore[misc]
         progress = json.loads(self._fit.run.metadata(_PROGRESS) or "{}")
         self._earlier = progress.get("epochs", [])
         self._epochs = list(self._earlier)
+        for one, counters in zip(self._patient, progress.get("counters", ()), strict=False):
+            vars(one).update(counters.get(_label(one), {}))
         if progress.get("stopped_early"):
             self.model._initial_epoch = epochs
 
@@ -192,14 +209,12 @@ class TrialCheckpoints(keras.callbacks.Callback):  # type: ignore[misc]
         if self._fit is None or epoch < self._fit.run.step:  # the user's loop, perhaps its next
             self.on_train_end()
             self._fit = self._trials.begin_fit(self._trial, model, 0, may_resume=False)
-        logs = {
-            name: keras.ops.convert_to_numpy(value).tolist() if hasattr(value, "shape") else value
-            for name, value in (logs or {}).items()
-        }
+        logs = {name: _plain(value) for name, value in (logs or {}).items()}
         self._epochs.append([epoch, logs])
         progress = {
             "epochs": self._epochs,
             "stopped_early": bool(getattr(model, "stop_training", False)),
+            "counters": [{_label(one): _counters(one)} for one in self._patient],
             "build": model.get_build_config(),
         }
         self._fit.run.set_metadata(_PROGRESS, json.dumps(progress, default=str))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import transformers
+from transformers import EarlyStoppingCallback
 from transformers.trainer_utils import get_last_checkpoint
 from transformers.utils import is_sagemaker_mp_enabled
 
@@ -119,6 +120,25 @@ def check_start(output_dir: str, resume: object, run: Run) -> None:
     stock = _last_stock_checkpoint(output_dir) if resume is None and run.rank == 0 else ""
     if stock and int(stock.rpartition("-")[2]) > run.step:
         _core.warn(f"the stock Trainer's {stock} is not read; this starts at step {run.step}")
+
+
+def has_stopped_early(trainer: Any, saved: dict[str, Any]) -> bool:
+    """If not, each EarlyStoppingCallback gets back its count, which Trainer would begin anew."""
+    callbacks, states = trainer.callback_handler.callbacks, saved.get("stateful_callbacks") or {}
+    for kind in {type(one) for one in callbacks if isinstance(one, EarlyStoppingCallback)}:
+        own, theirs = (one for one in callbacks if type(one) is kind), states.get(kind.__name__, [])
+        for one, state in zip(own, theirs if isinstance(theirs, list) else [theirs], strict=False):
+            count = state.get("attributes", {}).get("early_stopping_patience_counter", 0)
+            if count < max(one.early_stopping_patience, 1):
+                one.early_stopping_patience_counter = count
+            elif saved["max_steps"] == trainer.state.max_steps:
+                if trainer.args.process_index == 0:
+                    _core.warn(
+                        f"{kind.__name__} has ended this training; to train on, leave it out, or "
+                        "change its patience or the length of the training"
+                    )
+                return True
+    return False
 
 
 def warn_of_what_is_not_resumed(trainer: Any, ours: type) -> None:

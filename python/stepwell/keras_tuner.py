@@ -8,6 +8,7 @@ from typing import Any
 import keras_tuner
 from keras_tuner.src.engine.tuner_utils import SaveBestEpoch
 
+from . import _core
 from ._errors import Error, InvalidError, NotFoundError
 from ._keras_oracle import check_version, reload_oracle, write_files_atomically
 from ._keras_trials import TrialCheckpoints, Trials
@@ -37,6 +38,8 @@ class Tuner(keras_tuner.Tuner):  # type: ignore[misc]
                 "overwrite=True would leave the runs under `location`, and the new search would go "
                 "on from them; give it a location and a project_name of its own"
             )
+        if keywords.get("overwrite"):
+            _core.warn("with overwrite=True, a killed search does not go on, but starts anew")
         check_version()
         write_files_atomically()
         super().__init__(*arguments, **keywords)
@@ -63,7 +66,7 @@ class Tuner(keras_tuner.Tuner):  # type: ignore[misc]
 
     def _build_and_fit_model(self, trial: Any, *arguments: Any, **keywords: Any) -> Any:
         others = [one for one in keywords.get("callbacks", ()) if type(one) is not SaveBestEpoch]
-        with TrialCheckpoints(self.__stepwell, trial) as checkpoints:
+        with TrialCheckpoints(self.__stepwell, trial, others) as checkpoints:
             keywords["callbacks"] = [*others, checkpoints]
             return super()._build_and_fit_model(trial, *arguments, **keywords)
 

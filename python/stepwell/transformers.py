@@ -26,6 +26,7 @@ from ._trainer_checks import (
     check_start,
     check_support,
     choose_import,
+    has_stopped_early,
     is_sharded,
     warn_of_what_is_not_resumed,
 )
@@ -296,6 +297,8 @@ class _Job:
         for group, settings in zip(trainer.optimizer.param_groups, self._settings, strict=True):
             group.update(settings, params=group["params"])
         if trainer.state.global_step >= trainer.state.max_steps:
+            raise _AlreadyComplete
+        if has_stopped_early(trainer, json.loads(self.restored["state"])):
             raise _AlreadyComplete
 
     def load_generators(self) -> None:

@@ -138,6 +138,19 @@ def test_each_kind_of_search_goes_on_and_no_epoch_is_trained_twice(kind, options
 
 
 @long
+def test_callbacks_keep_their_patience_across_a_kill():
+    def train(name, actions=None):
+        stopping = keras.callbacks.EarlyStopping("loss", min_delta=99, patience=5)
+        slowing = keras.callbacks.ReduceLROnPlateau("loss", min_delta=99, patience=3)
+        return search(new_tuner(name, max_trials=1), actions, stopping, slowing, epochs=9)
+
+    assert in_fork(train, "own", {2: die_once_saved}) == -9
+    resumed = train("own")
+    assert EPOCHS == [2, 3, 4, 5]
+    assert outcome(resumed) == outcome(train("stock"))
+
+
+@long
 def test_an_execution_that_stopped_early_is_not_trained_on():
     def train(name, actions=None):
         stopping = keras.callbacks.EarlyStopping("loss", min_delta=99)

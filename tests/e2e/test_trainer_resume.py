@@ -86,6 +86,21 @@ def test_resumed_anywhere_in_an_epoch_it_has_the_unbroken_jobs_random_numbers(lo
     assert bits(resumed.model) == bits(stock.model)
 
 
+def test_early_stopping_counts_across_a_resume_and_holds_after_one(location, capfd):
+    def trainer(location, max_steps=10):
+        stopping = transformers.EarlyStoppingCallback(3, early_stopping_threshold=99)
+        options = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
+        return new_trainer(location, stopping, max_steps=max_steps, **options)
+
+    (stock := trainer(None)).train()
+    crash_at(3, trainer(location))
+    for _ in range(2):
+        assert (resumed := trainer(location)).train().global_step == stock.state.global_step == 4
+        assert bits(resumed.model) == bits(stock.model)
+    assert capfd.readouterr().err.count("has ended this training") == 1
+    assert trainer(location, max_steps=11).train().global_step == 7
+
+
 def test_a_resume_loads_only_two_of_the_batches_that_are_done(location):
     def trainer():
         made = new_trainer(location, per_device_train_batch_size=1, max_steps=12)
