@@ -16,6 +16,7 @@ bool is_further_box(const Tracked& one, const Tracked& other) {
 
 void TrackedState::check_names(const Tracked& tensor, const Key& key) const {
   const TensorSpec& spec = tensor.spec;
+  if (spec.aliases.empty() && !names_.contains(spec.name)) return;
   const auto earlier = tensors_.lower_bound({spec.name, {}});
   if (earlier != tensors_.end() && earlier->first.first == spec.name && tensor.start) {
     if (is_further_box(tensor, earlier->second) &&

@@ -185,6 +185,8 @@ class Tracked:
         for name, array in arrays.items():
             now[name] = array.shape, getattr(array, "dtype", None), self.is_built(array)
         first = self._at_start = now if self._at_start is None else self._at_start
+        if first is now:
+            return []
         reshaped = [name for name, was in first.items() if now.get(name, was) != was]
         either = now | first
         return reshaped + sorted(n for n in now.keys() ^ first.keys() if not any(either[n][2:]))

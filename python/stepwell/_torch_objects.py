@@ -42,13 +42,15 @@ class Module(Tracked):
         return True
 
     def is_frozen(self) -> bool:
-        return {parameter.requires_grad for parameter in self.value.parameters()} == {False}
+        trained = (parameter.requires_grad for parameter in self.value.parameters())
+        return next(trained, True) is False and not any(trained)
 
     def is_built(self, array: Any) -> bool:
         return isinstance(array, torch.nn.Parameter)
 
     def check(self, rows: Rows, context: Context) -> None:
-        context.parameters.update(map(id, self.value.parameters()))
+        for module in self.value.modules():  # parameters() would hash each tensor in Python
+            context.parameters.update(map(id, module._parameters.values()))
 
     def _root(self) -> torch.nn.Module:
         """The outermost module that has a say, since a wrapper skips its load_state_dict."""
@@ -111,7 +113,7 @@ class Module(Tracked):
         def is_new(name: str) -> bool:
             if name in changed or (_EXTRA_STATE in name and _EXTRA_STATE in re.split("[./]", name)):
                 return True
-            if not name.startswith(custom):
+            if not (custom and name.startswith(custom)):
                 return False
             # load_state_dict would round it without a word.
             array = now.arrays.get(name)
@@ -119,11 +121,9 @@ class Module(Tracked):
             return not typed or _torch_arrays.stored_type(array) == stored[name][1]
 
         # A GPU need not have room for the weights twice.
-        like = {
-            name: array
-            for name, array in now.arrays.items()
-            if not (custom and _fits_on_gpu(array, stored.get(name)))
-        }
+        like = now.arrays
+        if custom:
+            like = {n: one for n, one in like.items() if not _fits_on_gpu(one, stored.get(n))}
         begin = len(plan.memory.rows)
         state = self.plan_keys(plan, now, saved, rank, is_new, like)
         if saved is not None and not plan.model_only:

@@ -229,7 +229,7 @@ class Tracker:
             )
         stored, context = Stored(tensors, ranks, read, self._group.rank), self._context()
         plan = self._plan = Plan(stored, self._allow_change, model_only)
-        for name, *_ in tensors:
+        for name in [tensor[0] for tensor in tensors if "@" in tensor[0]]:
             if OWN_NAMES in name or name.startswith(GENERATORS):
                 owner = name.partition("/")[0]
                 if owner in self.objects or owner == GENERATORS:

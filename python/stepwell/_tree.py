@@ -199,6 +199,8 @@ class Joiner:
         if type(skeleton) in _SCALARS:
             return skeleton
         name = f"{prefix}{key}"
+        if type(skeleton) in (list, tuple) and len(skeleton) == 1 and skeleton[0] in LIBRARIES:
+            return self.supply(name, skeleton[0])  # as most items are
         return self.join(skeleton, name, f"{name}.")
 
     def _composite(self, skeleton: Any, name: str, prefix: str) -> Any:

@@ -1,11 +1,29 @@
 #include "storage/run/checkpoint/block_sweep.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+
+#include "base/page_buffer.h"
 
 namespace stepwell {
 namespace {
 
 constexpr std::uint64_t kLargestWindow = 128 * kMiB;
+constexpr std::size_t kLeastFaultedAhead = 32 * kPageSize;
+constexpr std::size_t kMostFaultedAtOnce = 2 * kMiB;  // other threads cannot map memory meanwhile
+
+// A new tensor, such as an optimizer's, has no pages yet. To ask for them in one call takes half as
+// long as a fault for each. Whatever fails here is left to those faults.
+void fault_in_if_new(MutableBytes memory) {
+  if (memory.size() < kLeastFaultedAhead) return;
+  memory = memory.subspan(-reinterpret_cast<std::uintptr_t>(memory.data()) % kPageSize);
+  unsigned char present = 0;
+  if (mincore(memory.data(), 1, &present) != 0 || (present & 1U) != 0) return;
+  for (std::size_t at = 0; at < memory.size(); at += kMostFaultedAtOnce) {
+    if (!fault_in(memory.subspan(at, std::min(kMostFaultedAtOnce, memory.size() - at)))) return;
+  }
+}
 
 }  // namespace
 
@@ -37,6 +55,8 @@ void sweep(const VerifiedFile& source, std::uint64_t block_size, const std::vect
 
     std::erase_if(active, [&](const PieceCopy* copy) { return copy->end() <= offset; });
     while (waiting != copies.end() && waiting->begin() < offset + size) {
+      // Longer windows are read by several threads, which fault as they go.
+      if (window_blocks == 1) fault_in_if_new(waiting->memory());
       active.push_back(&*waiting++);
     }
     std::byte* direct = nullptr;

@@ -33,7 +33,7 @@ std::optional<PieceCopy> PieceCopy::plan(const TensorSpec& spec, const Piece& pi
   const int bits = dtype_bits(spec.dtype);
   PieceCopy copy;
   copy.offset_ = piece.offset;
-  copy.memory_ = destination.memory.data();
+  copy.memory_ = destination.memory;
   copy.first_ = {flat != nullptr ? -flat->begin * bits : 0, -bits_in(destination.skip)};
   copy.lay_grid(source, destination.box, *common, bits);
   copy.low_ = std::max<std::int64_t>(0, copy.source_of(0));
@@ -112,7 +112,7 @@ std::byte* PieceCopy::place_of(std::uint64_t offset, std::uint64_t size) const {
   if (index == runs_) return nullptr;
   const Run found = run(index);
   if (found.from > position || position + bits_in(size) > found.from + length_) return nullptr;
-  return memory_ + (found.to + (position - found.from)) / 8;
+  return memory_.data() + (found.to + (position - found.from)) / 8;
 }
 
 void PieceCopy::copy_from(std::uint64_t offset, Bytes window) const {
@@ -125,7 +125,7 @@ void PieceCopy::copy_from(std::uint64_t offset, Bytes window) const {
     const std::int64_t from = std::max(found.from, low);
     const std::int64_t length = std::min(found.from + length_, high) - from;
     const std::byte* in = window.data() + (to_offset(from) - offset);
-    std::byte* out = memory_ + (found.to + (from - found.from)) / 8;
+    std::byte* out = memory_.data() + (found.to + (from - found.from)) / 8;
     // The window may have been read straight into this very place.
     if (in != out) std::memmove(out, in, static_cast<std::size_t>(length / 8));
   }

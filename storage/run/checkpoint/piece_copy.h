@@ -36,6 +36,9 @@ class PieceCopy {
   // Where these bytes go, if they are all in one run; otherwise null.
   [[nodiscard]] std::byte* place_of(std::uint64_t offset, std::uint64_t size) const;
 
+  // All of the destination's, which other pieces may help to fill.
+  [[nodiscard]] MutableBytes memory() const { return memory_; }
+
   // Delivers what is wanted of `window`, which is the file's content at `offset`.
   void copy_from(std::uint64_t offset, Bytes window) const;
 
@@ -67,7 +70,7 @@ class PieceCopy {
   std::int64_t low_ = 0;  // runs are cut to these positions in the piece
   std::int64_t high_ = 0;
   std::uint64_t offset_ = 0;
-  std::byte* memory_ = nullptr;
+  MutableBytes memory_;
 };
 
 }  // namespace stepwell
