@@ -9,6 +9,8 @@ from comparison import Comparison, Comparisons, milliseconds
 
 # Saves are short, and vary more than training does.
 SAVE_REPEATS = 9
+# Unbound on two cores, one rank's background work would count towards the other's pause.
+OWN_CORES = "core"
 
 
 def best_of(figures: dict[str, list[float]], prefix: str) -> list[float]:
@@ -69,7 +71,7 @@ def beside_peers(
 
 
 def fsdp(build: Path, scratch: Path) -> Comparisons:
-    saves, resumes = job(2, "fsdp", scratch, 1, SAVE_REPEATS)
+    saves, resumes = job(2, "fsdp", scratch, 1, SAVE_REPEATS, binding=OWN_CORES)
     for work, figures, target in (
         ("Pause for FSDP2", saves["pause"], 7),
         ("Publishing FSDP2", saves["save"], 1),
@@ -81,7 +83,7 @@ def fsdp(build: Path, scratch: Path) -> Comparisons:
 def resharded(build: Path, scratch: Path) -> Comparisons:
     (resumes,) = job(4, "fsdp", scratch, 2, REPEATS)
     work = "Resuming FSDP2 over tensor parallel as FSDP2"
-    yield from beside_peers(work, resumes["resume"], {"DCP": 4, "torch_checkpointing": 1})
+    yield from beside_peers(work, resumes["resume"], {"DCP": 4})
 
 
 def jax(build: Path, scratch: Path) -> Comparisons:
@@ -95,8 +97,7 @@ def jax(build: Path, scratch: Path) -> Comparisons:
 
 
 def stall(build: Path, scratch: Path) -> Comparisons:
-    # Unbound, one rank's background work would count towards the other's pause.
-    (figures,) = job(2, "train_and_save", scratch, SAVE_REPEATS, binding="core")
+    (figures,) = job(2, "train_and_save", scratch, SAVE_REPEATS, binding=OWN_CORES)
     for work, figure, name, target in (
         ("Pause for 1 GiB with overlap", "pause", "stepwell, overlap", 20),
         ("Training lost to 1 GiB", "lost", "stepwell", 2),

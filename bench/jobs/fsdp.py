@@ -2,8 +2,8 @@
 
 Usage: fsdp.py FOLDER TENSOR_PARALLEL ROUNDS
 
-Start it under mpirun. It is saved with so many ranks of tensor parallelism inside FSDP2, and resumed
-under FSDP2 alone.
+Start it under mpirun. It is saved with so many ranks of tensor parallelism inside FSDP2, and
+resumed under FSDP2 alone.
 """
 
 import sys
@@ -97,13 +97,11 @@ def main() -> None:
     state = state_of(model, optimizer)
     tracked = {"model": model, "optimizer": optimizer}
     ours = savers.Stepwell(folder / "stepwell", tracked, keep=stepwell.Keep(last=1))
-    peers: dict[str, savers.Saver] = {
-        "DCP": savers.Dcp(folder / "dcp", state),
-        "torch_checkpointing": savers.TorchCheckpointing(folder / "sync", state),
-    }
+    peers: dict[str, savers.Saver] = {"DCP": savers.Dcp(folder / "dcp", state)}
     contenders = {"stepwell": ours, **peers}
     if tensor_parallel == 1:
-        contenders |= {
+        peers["torch_checkpointing"] = savers.TorchCheckpointing(folder / "sync", state)
+        contenders |= peers | {
             "DCP async": savers.DcpAsync(folder / "async", state, reuse_buffers=True),
             "torch_checkpointing async": savers.TorchCheckpointing(folder / "apart", state, True),
         }

@@ -1,6 +1,7 @@
 """How the ranks of a job time contenders in turn."""
 
 import json
+import mmap
 import os
 import re
 import time
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 # One turn of a contender, which gives its figures by name.
 Turn = Callable[[], Mapping[str, float]]
+RECLAIMED_BYTES = 1 << 30
 
 
 def slowest(value: float) -> float:
@@ -33,6 +35,14 @@ def timed(action: Callable[[], object]) -> float:
     return slowest(time.monotonic() - began)
 
 
+def reclaim_memory() -> None:
+    """A virtual machine may hand free memory back to its host. A page of that then costs whoever
+    gets it ten times what a page fault does, which would hide all that a contender does itself."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
+    with mmap.mmap(-1, RECLAIMED_BYTES // dist.get_world_size(), flags):
+        dist.barrier()
+
+
 def interleave(contenders: Mapping[str, Turn], rounds: int, warm_up: int = 1) -> None:
     """Prints every figure of every contender as JSON. Each round starts with another one."""
     figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -44,6 +54,7 @@ def interleave(contenders: Mapping[str, Turn], rounds: int, warm_up: int = 1) ->
             # Or one contender would pay for what another has left to the disk.
             time.sleep(0.2)
             os.sync()
+            reclaim_memory()
             for figure, value in contenders[name]().items():
                 if number >= 0:
                     figures[figure][name].append(value)

@@ -135,7 +135,11 @@ class DcpAsync(Dcp):
 
 
 class TorchCheckpointing(Saver):
-    """It never syncs, so that is added. With `apart`, a thread stages and a process writes."""
+    """It never syncs, so that is added. With `apart`, a thread stages and a process writes.
+
+    Its resharder needs CUDA, so each rank saves and loads a file of its own. Its direct writes are
+    unaligned, which ext4 refuses.
+    """
 
     def __init__(self, folder: Path, state: State, apart: bool = False) -> None:
         super().__init__(folder, state)
@@ -143,12 +147,12 @@ class TorchCheckpointing(Saver):
         self.group = dist.new_group(backend="gloo")
 
     def new_manager(self, apart: bool) -> Any:
-        from torch_checkpointing import CheckpointManager, ItemSpec
-        from torch_checkpointing.default_resharder import DefaultResharder
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
         options = CheckpointManager.Config
         config = options.with_async_save() if apart else options.with_sync_save()
-        config.items = {"state": ItemSpec(resharder=DefaultResharder())}
+        config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
         return config.build()
 
     def begin(self) -> Wait:
