@@ -3,6 +3,7 @@ project(stepwell VERSION 0.1.0 LANGUAGES C CXX)
 
 option(STEPWELL_TESTS "Build the tests and benchmarks" OFF)
 option(STEPWELL_PYTHON_PACKAGE "Build the Python package; always done with the tests" OFF)
+option(STEPWELL_CUDA "Look for the CUDA Toolkit, which only the tests need" ON)
 option(STEPWELL_WERROR "Treat compiler warnings as errors" OFF)
 set(STEPWELL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 

@@ -17,7 +17,8 @@ namespace stepwell::cli {
 namespace {
 
 bool is_positional(const Parameter& parameter) {
-  return parameter.kind == Kind::kPositional || parameter.kind == Kind::kPositionals;
+  return parameter.kind == Kind::kPositional || parameter.kind == Kind::kOptional ||
+         parameter.kind == Kind::kPositionals;
 }
 
 std::string overview(const std::vector<Command>& commands) {
@@ -43,6 +44,7 @@ std::string usage(const Command& command) {
   std::string text = "stepwell " + command.name;
   for (const Parameter& parameter : command.parameters) {
     if (parameter.kind == Kind::kPositional) text += " " + parameter.name;
+    if (parameter.kind == Kind::kOptional) text += fmt::format(" [{}]", parameter.name);
     if (parameter.kind == Kind::kPositionals) text += fmt::format(" [{}...]", parameter.name);
   }
   return text + " [OPTIONS]" + (command.takes_command ? " [-- CMD...]" : "");

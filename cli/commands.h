@@ -16,6 +16,7 @@ struct Parameter {
     kOption,       // --step N
     kOptions,      // an option that may be repeated
     kPositional,   // RUN, required
+    kOptional,     // a last positional that may be left out
     kPositionals,  // key=value..., any number
   };
 

@@ -32,8 +32,14 @@ std::string_view name_of(CheckOutcome outcome) {
   return kNames.at(static_cast<std::size_t>(outcome));
 }
 
-std::string to_json(const Checkup& diagnosis) {
+// What was examined.
+enum class Subject { kStore, kInstallation };
+
+std::string to_json(const Checkup& diagnosis, Subject subject) {
   using Json = nlohmann::ordered_json;
+  const auto of_store = [&](const Json& value) {
+    return subject == Subject::kStore ? value : Json();
+  };
   Json checks = Json::array();
   for (const Checkup::Check& check : diagnosis.checks) {
     checks.push_back(
@@ -43,11 +49,11 @@ std::string to_json(const Checkup& diagnosis) {
   for (const Checkup::Rank& rank : diagnosis.ranks) {
     ranks.push_back({{"rank", ranks.size()},
                      {"host", rank.host},
-                     {"sees_storage", rank.sees_storage},
+                     {"sees_storage", of_store(rank.sees_storage)},
                      {"processor", rank.processor},
                      {"versions", rank.versions}});
   }
-  const Json json{{"location", diagnosis.location},
+  const Json json{{"location", of_store(diagnosis.location)},
                   {"safe", !diagnosis.failure},
                   {"checks", checks},
                   {"measured", diagnosis.measured},
@@ -56,12 +62,13 @@ std::string to_json(const Checkup& diagnosis) {
 }
 
 // One line for each stretch of ranks that are alike.
-std::string describe_ranks(const std::vector<Checkup::Rank>& ranks) {
+std::string describe_ranks(const std::vector<Checkup::Rank>& ranks, Subject subject) {
   std::vector<std::string> lines;
   for (const Checkup::Rank& rank : ranks) {
-    std::string line =
-        fmt::format("({}): {} the storage; {}", rank.host,
-                    rank.sees_storage ? "can see" : "not seen to reach", rank.processor);
+    const char* const sight =
+        rank.sees_storage ? "can see the storage; " : "not seen to reach the storage; ";
+    std::string line = fmt::format("({}): {}{}", rank.host, subject == Subject::kStore ? sight : "",
+                                   rank.processor);
     for (const auto& [name, value] : rank.versions) line += fmt::format("; {} {}", name, value);
     lines.push_back(one_line(line));
   }
@@ -74,44 +81,61 @@ std::string describe_ranks(const std::vector<Checkup::Rank>& ranks) {
   return text.empty() ? "" : text + "\n";
 }
 
-std::string to_text(const Checkup& diagnosis) {
-  std::string text = describe_ranks(diagnosis.ranks);
+std::string to_text(const Checkup& diagnosis, Subject subject) {
+  std::string text = describe_ranks(diagnosis.ranks, subject);
   std::vector<std::string> failed;
   std::size_t warnings = 0;
+  bool without_gpu = false;
   for (const Checkup::Check& check : diagnosis.checks) {
     text += fmt::format("{:<8} {:<17} {}\n", name_of(check.outcome), check.name,
                         one_line(check.detail));
     if (check.outcome == CheckOutcome::kFailed) failed.push_back(check.name);
     if (check.outcome == CheckOutcome::kWarning) ++warnings;
+    if (check.name == "GPU copy") without_gpu = check.outcome == CheckOutcome::kSkipped;
   }
-  const std::string place =
-      diagnosis.location.empty() ? "the location" : one_line(diagnosis.location);
+  const std::string place = subject == Subject::kInstallation ? "this installation"
+                            : diagnosis.location.empty()      ? "the location"
+                                                              : one_line(diagnosis.location);
   if (diagnosis.failure) {
     text += fmt::format("\n{} is not safe for a run; failed: {}\n", place, fmt::join(failed, ", "));
   } else {
-    text += fmt::format("\n{} is safe for a run{}\n", place,
+    text += fmt::format("\n{} is safe for a run{}{}\n", place, without_gpu ? " on CPUs" : "",
                         warnings > 0 ? ", with " + count_of(warnings, "warning") : "");
   }
   return text;
 }
 
-int doctor(const Arguments& arguments) {
-  const StopSignals signals(signals_to_clean_up_after());
+int report(const Checkup& diagnosis, Subject subject, const Arguments& arguments) {
+  print_result(arguments.has("--json") ? to_json(diagnosis, subject) : to_text(diagnosis, subject));
+  return diagnosis.failure ? exit_status(*diagnosis.failure) : 0;
+}
+
+int examine_installation(const Arguments& arguments, DoctorOptions options) {
+  if (arguments.has("--size")) options.size = parse_size(arguments.text("--size"));
+  const std::optional<Checkup> diagnosis = diagnose_installation(options);
+  return diagnosis ? report(*diagnosis, Subject::kInstallation, arguments) : 0;
+}
+
+int examine_store(const Arguments& arguments, DoctorOptions options) {
   const Group group = Group::from_launcher();
-  // A rank that exits with a failure makes the launcher end rank 0, perhaps before it has printed.
   const bool leader = group.rank() == 0;
-  DoctorOptions options{.interrupted = [&] { return signals.received() != 0; }};
   try {
     if (arguments.has("--size")) options.size = parse_size(arguments.text("--size"));
   } catch (const Error&) {
     if (leader) throw;
     return 0;
   }
+  const Checkup diagnosis = diagnose(arguments.text("URL"), group, options);
+  return leader ? report(diagnosis, Subject::kStore, arguments) : 0;
+}
+
+// Other ranks exit with 0: a failure makes the launcher end rank 0, perhaps before it has printed.
+int doctor(const Arguments& arguments) {
+  const StopSignals signals(signals_to_clean_up_after());
+  const DoctorOptions options{.interrupted = [&] { return signals.received() != 0; }};
   try {
-    const Checkup diagnosis = diagnose(arguments.text("URL"), group, options);
-    if (!leader) return 0;
-    print_result(arguments.has("--json") ? to_json(diagnosis) : to_text(diagnosis));
-    return diagnosis.failure ? exit_status(*diagnosis.failure) : 0;
+    return arguments.has("URL") ? examine_store(arguments, options)
+                                : examine_installation(arguments, options);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kInterrupted) throw;
     return 128 + signals.received();
@@ -122,18 +146,21 @@ int doctor(const Arguments& arguments) {
 
 Command doctor_command() {
   return {.name = "doctor",
-          .summary = "Test whether a store is safe for a run, and how fast it is",
+          .summary = "Test this installation and its GPU, or whether a store is safe for a run",
           .description =
-              "Works in a scratch folder below URL and removes it; a live run there is not "
-              "disturbed. Under\n"
-              "mpirun or srun it also compares the ranks and times an allreduce. Exits with 0 only "
-              "if the\n"
-              "store is safe, and with 2 if it can never be.",
-          .parameters = {{Kind::kPositional, "URL", run_parameter().help},
+              "Without URL: checks the launcher, MPI, the GPU's driver, NCCL and the limits, and "
+              "saves and\n"
+              "restores a tensor on the GPU. With URL: tests the store and its speed in a scratch "
+              "folder,\n"
+              "which it removes; a live run there is not disturbed. Under a launcher it also "
+              "compares the\n"
+              "ranks and sums between them. Exits with 0 only if no check fails.",
+          .parameters = {{Kind::kOptional, "URL", run_parameter().help},
                          {Kind::kOption, "--size",
-                          "How much to write to measure speed; 256MiB by default", "BYTES"},
+                          "How much to write, to the store or from the GPU; 256MiB by default",
+                          "BYTES"},
                          json_parameter()},
-          .examples = {"stepwell doctor s3://bucket/runs",
+          .examples = {"stepwell doctor", "stepwell doctor s3://bucket/runs",
                        "srun stepwell doctor /scratch/runs --size 4GiB"},
           .run = doctor};
 }

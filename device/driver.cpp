@@ -62,6 +62,8 @@ std::string visible_gpus_note() {
                             : fmt::format(" (CUDA_VISIBLE_DEVICES is '{}')", printable(visible));
 }
 
+bool has_driver() { return !cuda::driver().library.path().empty(); }
+
 int driver_version() {
   const auto& get = cuda::driver().version;
   int version = 0;
@@ -74,7 +76,7 @@ std::string cuda_version_text(int version) {
 
 int count_gpus() {
   const cuda::Driver& calls = cuda::driver();
-  if (calls.library.path().empty()) {
+  if (!has_driver()) {
     throw invalid(
         "{} has no GPU to use: no NVIDIA driver is installed, or this container was not given one "
         "({}). Run on a host with a GPU, or use the CPU",

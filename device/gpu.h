@@ -12,6 +12,8 @@
 
 namespace stepwell {
 
+[[nodiscard]] bool has_driver();
+
 // The newest CUDA that the driver supports, as 1000 * major + 10 * minor; 0 if there is no driver.
 [[nodiscard]] int driver_version();
 inline constexpr int kOldestDriver = 12000;

@@ -13,7 +13,6 @@ namespace {
 constexpr const char* kPtx =
 #include "kernels.ptx.inc"
     ;
-constexpr int kOldestCapability = 75;  // its `.target`
 
 struct LoadedKernels {
   unsigned long long context = 0;  // the id, which changes if the program resets the GPU
@@ -28,14 +27,6 @@ LoadedKernels& kernels_of(int gpu) {
 }
 
 void check_compiled(const Gpu& gpu, int result) {
-  if (result == cuda::kSuccess) return;
-  const GpuFacts facts = gpu.facts();
-  if ((10 * facts.major) + facts.minor < kOldestCapability) {
-    throw invalid(
-        "stepwell has no kernels that {} ({}) can run: its compute capability is {}.{}, and they "
-        "need 7.5. It can still be saved and restored if the framework sums the gradients",
-        gpu.name(), facts.name, facts.major, facts.minor);
-  }
   if (result == cuda::kJitCompilerNotFound || result == cuda::kJitCompilationDisabled) {
     throw invalid(
         "the driver cannot compile stepwell's kernels for {}: {}. Unset CUDA_DISABLE_PTX_JIT, and "

@@ -112,6 +112,7 @@ RunOptions run_options_of(const nb::dict& options) {
   take(options, "gradient_count", run.gradients.count);
   take(options, "audit_steps", run.gradients.audit_steps);
   take(options, "lanes", run.gradients.lanes);
+  take(options, "rebalance", run.gradients.rebalance);
   run.gradients.device = device_of(gpu);
   run.gradients.clear = false;
   run.gradients.in_place = gpu < 0;

@@ -73,6 +73,7 @@ class Lanes:
         count: int = 8,
         *,
         threads: int = 1,
+        rebalance: bool = True,
         audit: int | str | None = None,
         scaler: torch.amp.GradScaler | None = None,
         shared_optimizer: torch.optim.Optimizer | None = None,
@@ -97,6 +98,7 @@ class Lanes:
         run._must_track.append(batches)
         run._options |= {
             "lanes": self.count,
+            "rebalance": bool(rebalance),
             "gradient_count": self._layout.floats,
             "audit_steps": audit_length.in_steps(batches.per_epoch) if audit_length else 0,
             "gradient_gpu": self._layout.gpu,

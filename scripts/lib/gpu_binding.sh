@@ -13,7 +13,7 @@ nanobind=binding/nanobind
 flags=(-std=c++20 -O1 -DNDEBUG -fPIC -fvisibility=hidden -fno-strict-aliasing -DFMT_HEADER_ONLY
   -Ibinding -Ibinding/include -I"$nanobind/include" -I"$nanobind/ext/robin_map/include"
   -I"$(ask 'get_path("include")')")
-for source in "$nanobind/src/nb_combined.cpp" binding/{models,python/binding}/*.cpp; do
+for source in "$nanobind/src/nb_combined.cpp" binding/python/binding/*.cpp; do
   printf '%s\0' "$source" -o "$work/${source##*/}.o"
 done | xargs -0 -n 3 -P "$(nproc)" "${CXX:-c++}" "${flags[@]}" -c
 # An RPATH, unlike a RUNPATH, also finds what libstepwell needs.

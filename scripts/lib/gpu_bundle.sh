@@ -19,8 +19,10 @@ cp -r "$packages"/{pytest,_pytest,py.py,pluggy,iniconfig,packaging,pygments,safe
 
 # The package, and the sources of its extension for gpu_binding.sh.
 cp -r python/stepwell "$root/build/python"
-cp -r --parents include python/binding {base,models}/*.h models/batches.cpp "$root/binding"
-cp -r "$(pkg-config --variable=includedir fmt)/fmt" "$root/binding/include"
+cp -r --parents include python/binding "$root/binding"
+find base coordinator device storage tools transport worker -name '*.h' \
+  -exec cp --parents -t "$root/binding" {} +
+cp -r "$(pkg-config --variable=includedir fmt)"/{fmt,nlohmann} "$root/binding/include"
 cp -r "$packages/nanobind" "$root/binding"
 find "$root" -name __pycache__ -prune -exec rm -r {} +
 

@@ -1,6 +1,5 @@
 """`doctor` on sound and unsound stores, alone and under mpirun."""
 
-import json
 import os
 import signal
 import threading
@@ -9,20 +8,12 @@ from pathlib import Path
 import pytest
 from cloud import proxy as faults
 from support.copies import contents
+from support.doctor import Report
 from support.processes import wait_until
 from support.program import PROGRAM, mpirun
 
 SMALL = ("--size", "1MiB")
 BASICS = ("write", "read", "list", "delete", "create-if-absent", "read-after-write", "listing")
-
-
-class Report:
-    def __init__(self, process):
-        self.json = json.loads(process.stdout)
-        self.outcome = {check["name"]: check["outcome"] for check in self.json["checks"]}
-        self.detail = {check["name"]: check["detail"] for check in self.json["checks"]}
-        self.failed = [name for name, outcome in self.outcome.items() if outcome == "failed"]
-        assert self.json["safe"] == (process.status == 0) == (not self.failed)
 
 
 def doctor(stepwell, location, **options):

@@ -1,6 +1,5 @@
 """`device: cuda`, on the stand-in for CUDA, or on as many real GPUs as STEPWELL_TEST_GPUS says."""
 
-import ctypes.util
 import json
 import os
 import random
@@ -14,15 +13,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from support.elastic import launch, members, wait_for_ranks
+from support.gpus import (
+    AS_OWN_HOST,
+    REAL_GPUS,
+    STAND_IN,
+    gpu_variables,
+    stand_in_only,
+    without_driver,
+)
 from support.program import BUILD, PROGRAM, ROOT, mpirun
 from support.workload import CLASSES, ENDLESS, FEATURES
-
-REAL_GPUS = int(os.environ.get("STEPWELL_TEST_GPUS", "0"))
-STAND_IN = BUILD / "stand_in"
-AS_OWN_HOST = ROOT / "tests/gpu/as_own_host.sh"
-NO_DRIVER = not REAL_GPUS and ctypes.util.find_library("cuda") is None
-
-stand_in_only = pytest.mark.skipif(REAL_GPUS > 0, reason="needs a GPU that fails on request")
 
 
 class Gpus:
@@ -49,16 +49,7 @@ class Gpus:
 
 @pytest.fixture
 def gpus(stepwell, config, environment, tmp_path):
-    if REAL_GPUS:
-        names = ("CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "NCCL_IB_DISABLE", "NCCL_DEBUG")
-        environment |= {name: os.environ[name] for name in names if name in os.environ}
-    elif (STAND_IN / "libstand_in.so").exists():
-        folders = [str(STAND_IN), *filter(None, [environment.get("LD_LIBRARY_PATH")])]
-        (tmp_path / "messages").mkdir()
-        environment["LD_LIBRARY_PATH"] = ":".join(folders)
-        environment["STAND_IN_FOLDER"] = str(tmp_path / "messages")
-    else:
-        pytest.skip("the stand-in needs the headers of CUDA and NCCL")
+    environment |= gpu_variables(tmp_path)
     return Gpus(stepwell, config)
 
 
@@ -190,7 +181,6 @@ def test_a_job_that_is_shown_no_gpu_is_refused(gpus, location):
         ("MEMORY", "10000", "too little memory for the training data: that takes 40"),
         ("FAIL", "cuMemAlloc_v2:16", "too little memory for the gradients"),
         ("FAIL", "cublasCreate:1", "too little memory (cublasCreate"),
-        ("CAPABILITY", "70", "its compute capability is 7.0, and they need 7.5"),
         ("FAIL", "cuModuleLoadData:1:221", "libnvidia-ptxjitcompiler.so.1"),
     ],
 )
@@ -202,7 +192,8 @@ def test_a_gpu_that_cannot_serve_is_refused_in_words(gpus, location, variable, v
 @stand_in_only
 def test_ranks_may_have_the_drivers_of_cuda_12_and_13(gpus, stepwell, processes, config, location):
     train = (PROGRAM, "train", config, "device=cuda")
-    processes.run(*mpirun(1), *train, ":", "-n", "1", "env", "STAND_IN_DRIVER=12000", *train)
+    oldest = ("STAND_IN_DRIVER=12000", "STAND_IN_CAPABILITY=50")
+    processes.run(*mpirun(1), *train, ":", "-n", "1", "env", *oldest, *train)
     assert stepwell.weights_digest(location) == gpus.undisturbed()
 
 
@@ -233,6 +224,7 @@ def test_a_host_that_cannot_pin_memory_warns_and_saves(gpus, stepwell, location,
 
 
 @stand_in_only
+@pytest.mark.long
 def test_an_abort_that_never_returns_holds_up_neither_the_error_nor_the_exit(gpus):
     stuck = {"STAND_IN_FAIL": "network:50,ncclCommAbort:1"}
     failed = gpus.train(ranks=2, env=stuck, expect=1).stderr
@@ -254,7 +246,10 @@ def test_nccl_and_cublas_are_found_in_pytorchs_packages(gpus, processes, config,
         shutil.copy(libm, driver / name)
     train = (*mpirun(2), program, "train", config, "device=cuda")
     alone = {"LD_LIBRARY_PATH": str(driver), "STAND_IN_DRIVER": "12080"}
-    for title, file in [("cuBLAS", "cublas/lib/libcublas.so.12"), ("NCCL", "nccl/lib/libnccl.so.2")]:
+    for title, file in [
+        ("cuBLAS", "cublas/lib/libcublas.so.12"),
+        ("NCCL", "nccl/lib/libnccl.so.2"),
+    ]:
         assert f"cannot load {title}" in processes.run(*train, env=alone, expect=2).stderr
         (site / "nvidia" / file).parent.mkdir(parents=True)
         (site / "nvidia" / file).symlink_to(STAND_IN / "libcuda.so.1")
@@ -288,7 +283,7 @@ def test_a_failure_is_named_and_costs_nothing(gpus, stepwell, location, fault, w
     assert stepwell.weights_digest(location) == gpus.undisturbed()
 
 
-@pytest.mark.skipif(not NO_DRIVER, reason="there is a driver")
+@without_driver
 def test_without_a_driver_only_the_gpu_is_refused(stepwell, processes, config, location):
     refused = stepwell.run("train", config, "device=cuda", expect=2).stderr
     assert "no NVIDIA driver is installed" in refused

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.cluster import HOSTS, SUBNET, Cluster, require_programs
+from support.gpus import gpu_variables, stand_in_only
 from support.program import PROGRAM
 from support.workload import ENDLESS
 
@@ -184,3 +185,15 @@ def test_clocks_that_are_hours_apart_change_nothing(cluster, launch, stepwell, l
         for text in ("resumed", "restart")
     }
     assert (hours["restart"] - hours["resumed"]) % 24 in (4, 5)
+
+
+@pytest.mark.long
+@stand_in_only
+def test_a_host_whose_gpu_is_not_ready_gives_way_to_a_spare(
+    cluster, launch, stepwell, location, environment, tmp_path
+):
+    environment |= gpu_variables(tmp_path)
+    cluster.set_profile("n2", "export STAND_IN_FAIL=cuInit:1:802")
+    job = launch("device=cuda", options=["-n", 2]).wait()
+    assert "leaving out n2" in job.stderr and "nvidia-fabricmanager" in job.stderr
+    assert stepwell.ls(location)[-1]["ranks"] == 2

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import math
 import sys
+import time
 
 import pytest
 import stepwell as sw
@@ -152,3 +153,25 @@ def test_a_model_that_is_converted_later_gets_gradients_that_fit(location):
                 lane.backward((model.weight * pattern).sum())
             assert model.weight.grad.stride() == model.weight.stride()
             assert_bits(model.weight.grad, pattern.to(model.weight.dtype))
+
+
+def check_lanes_of_a_slow_rank(location, rebalance):
+    model, batches = nn.Linear(1, 1), sw.Batches(8, batch=8, seed=0)
+    with sw.Run(location, every=None) as run:
+        lanes = Lanes(run, model, batches, rebalance=rebalance)
+        run.track(data=batches)
+        moved = False
+        for _ in run.steps(80):
+            own = 0
+            for lane in lanes:
+                own += 1
+                time.sleep(0.02 * run.rank)
+                lane.backward(model(torch.ones(1)).sum())
+            moved |= own != 4
+    assert moved == rebalance
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("rebalance", [True, False])
+def test_lanes_move_off_a_slow_rank_unless_told_not_to(location, rebalance):
+    on_ranks(2, check_lanes_of_a_slow_rank, location, rebalance)

@@ -11,15 +11,19 @@ from support.program import ROOT
 PTX = ROOT / "device/kernels.ptx"
 MAKE = ROOT / "scripts/make-ptx"
 
-# Turing, Ampere, Ada, Hopper and Blackwell.
-CAPABILITIES = (75, 80, 86, 87, 89, 90, 100, 103, 120, 121)
+OLDEST = ROOT / ".tools/oldest-cuda/nvidia"
+
+# From Maxwell to Blackwell.
+CAPABILITIES = (50, 60, 70, 75, 80, 86, 87, 89, 90, 100, 103, 120, 121)
 
 
 def tool(name):
-    """From the toolkit, or else the copy that PyTorch's Triton has, of another CUDA version."""
+    """From the toolkit, from CUDA 12.0, or the copy that PyTorch's Triton has."""
     source, _, file = name.partition("/")
     if source == "toolkit":
         found = shutil.which(file)
+    elif source == "oldest":
+        found = shutil.which(file, path=OLDEST / "cuda_nvcc/bin")
     elif triton := importlib.util.find_spec("triton"):
         found = shutil.which(file, path=Path(triton.origin).parent / "backends/nvidia/bin")
     else:
@@ -50,7 +54,15 @@ def test_the_same_compiler_makes_it_again(processes, tmp_path):
 
 
 def test_it_asks_for_no_more_than_the_driver_of_cuda_12_0():
-    assert re.findall(r"^\.(?:version|target) (.*)", PTX.read_text(), re.M) == ["8.0", "sm_75"]
+    assert re.findall(r"^\.(?:version|target) (.*)", PTX.read_text(), re.M) == ["8.0", "sm_50"]
+
+
+def test_the_driver_of_cuda_12_0_has_every_function():
+    header = OLDEST / "cuda_runtime/include/cuda.h"
+    if not header.exists():
+        pytest.skip("scripts/test installs CUDA 12.0's headers")
+    used = set(re.findall(r'"(cu\w+)"', (ROOT / "device/driver.h").read_text()))
+    assert used and used <= set(re.findall(r"\bcu\w+", header.read_text()))
 
 
 def test_every_operation_is_rounded_by_itself_and_keeps_denormals():
@@ -61,13 +73,15 @@ def test_every_operation_is_rounded_by_itself_and_keeps_denormals():
             assert re.fullmatch(r"(add|sub|mul|div|sqrt)\.rn\.f(32|64)", operation), name
 
 
-@pytest.mark.parametrize("assembler", ["toolkit/ptxas", "triton/ptxas"])
+@pytest.mark.parametrize("assembler", ["oldest/ptxas", "triton/ptxas", "toolkit/ptxas"])
 def test_it_assembles_for_every_gpu(processes, assembler):
     known = processes.run(tool(assembler), "--help").stdout
     targets = [f"sm_{number}" for number in CAPABILITIES if f"'sm_{number}'" in known]
     assert {"sm_80", "sm_90"} <= set(targets)
     for target in targets:
-        processes.run(tool(assembler), "--warning-as-error", "-arch", target, PTX, "-o", "out.cubin")
+        processes.run(
+            tool(assembler), "--warning-as-error", "-arch", target, PTX, "-o", "out.cubin"
+        )
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120"])

@@ -14,6 +14,8 @@ import zipfile
 
 import pytest
 from support.authorities import PLACES, ask_over_tls
+from support.doctor import Report
+from support.gpus import STAND_IN, gpu_variables, stand_in_only
 from support.job import require_mount_namespaces
 from support.processes import Processes
 from support.program import BUILD, ROOT, mpirun
@@ -148,6 +150,19 @@ def program_in(venv):
 @pytest.mark.parametrize("location", ["s3"], indirect=True)
 def test_the_wheels_command_trains(processes, installed, config, location):
     check_the_command(processes, installed, config, location)
+
+
+@stand_in_only
+def test_the_wheel_needs_only_the_driver_and_finds_pytorchs_nccl(processes, installed, tmp_path):
+    (packages,) = installed.glob("lib/python3.??/site-packages")
+    driver, nccl = tmp_path / "driver/libcuda.so.1", packages / "nvidia/nccl/lib/libnccl.so.2"
+    variables = gpu_variables(tmp_path) | {"LD_LIBRARY_PATH": str(driver.parent)}
+    for link in (driver, nccl):
+        link.parent.mkdir(parents=True)
+        link.symlink_to(STAND_IN / "libcuda.so.1")
+    doctor = (installed / "bin/stepwell", "doctor", "--size", "1MiB", "--json")
+    report = Report(processes.run(*doctor, env=variables))
+    assert {report.outcome[name] for name in ("GPU copy", "GPU kernels", "NCCL")} == {"ok"}
 
 
 def test_a_job_from_the_wheel_is_killed_and_resumes(processes, installed):

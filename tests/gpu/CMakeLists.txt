@@ -6,7 +6,9 @@ add_test(NAME gpu_arithmetic COMMAND gpu_test --gtest_brief=1 --gtest_filter=Ari
 set_tests_properties(gpu_arithmetic PROPERTIES LABELS unit TIMEOUT 600)
 
 # Only these tests need the toolkit, for its headers.
-find_package(CUDAToolkit 12 QUIET)
+if(STEPWELL_CUDA)
+  find_package(CUDAToolkit 12 QUIET)
+endif()
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATH_SUFFIXES include)
 if(NOT CUDAToolkit_FOUND OR NOT NCCL_INCLUDE_DIR)
   add_test(NAME gpu COMMAND ${CMAKE_COMMAND} -E echo "skipped: needs the headers of CUDA and NCCL")

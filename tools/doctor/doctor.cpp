@@ -8,8 +8,6 @@
 namespace stepwell {
 namespace {
 
-constexpr Duration kRankPatience = std::chrono::minutes(5);
-
 // What other ranks allow rank 0 for its large objects.
 constexpr std::uint64_t kSlowestBytesPerSecond = 256 * kKiB;
 
@@ -23,7 +21,7 @@ class Doctor {
         env_(Env::system({}, [this] { return interruption_.requested(); })) {}
 
   Checkup run(const std::string& location) {
-    if (group_.size() > 1) ranks_.emplace(group_, env_, interruption_, kRankPatience);
+    if (group_.size() > 1) ranks_.emplace(group_, env_, interruption_);
     try {
       examine(location);
       if (leader_) clean_up();
@@ -62,7 +60,8 @@ class Doctor {
       wrote_ = permissions.wrote;
       usable = permissions.all;
     }
-    if (!share(usable ? "usable" : "", "rank 0 to try the storage", kRankPatience).empty()) {
+    if (!share(usable ? "usable" : "", "rank 0 to try the storage", RankChecks::kPatience)
+             .empty()) {
       wrote_ = scratch_.has_value();
       if (ranks_) ranks_->check_storage(scratch_ ? &*scratch_ : nullptr, why_not, findings_);
       // From here on, rank 0 knows every name.

@@ -1,6 +1,7 @@
 #include "tools/doctor/rank_checks.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "base/error.h"
@@ -8,12 +9,18 @@
 #include "base/text.h"
 #include "base/wire.h"
 #include "coordinator/handshake.h"
+#include "coordinator/wire_types.h"
 #include "storage/run/log/log_files.h"
 #include "tools/doctor/store_checks.h"
 
 namespace stepwell {
 
 STEPWELL_WIRE_FIELDS(Checkup::Rank, it.host, it.processor, it.versions)
+STEPWELL_WIRE_FIELDS(Checkup::Check, it.name, it.outcome, it.detail)
+STEPWELL_WIRE_FIELDS(Checkup, it.checks, it.failure)
+constexpr Findings::Outcome wire_last(Findings::Outcome /*any*/) {
+  return Findings::Outcome::kSkipped;
+}
 
 namespace {
 
@@ -45,11 +52,36 @@ std::string try_create(Scratch& scratch, const std::string& key, const std::stri
   }
 }
 
+// One check as it went on all ranks: rank 0's words if all went well, and else those of the others.
+Checkup::Check merged(Checkup::Check first, const std::vector<Checkup>& ranks,
+                      const Roster& roster) {
+  constexpr std::size_t kMostShown = 3;
+  std::map<Findings::Outcome, std::map<std::string, std::vector<int>>> found;
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    for (const Checkup::Check& check : ranks[rank].checks) {
+      if (check.name == first.name) found[check.outcome][check.detail].push_back(rank);
+    }
+  }
+  using enum Findings::Outcome;
+  if (found.size() == 1 && (found.contains(kOk) || found.contains(kSkipped))) return first;
+  const auto worst = found.contains(kFailed)    ? kFailed
+                     : found.contains(kWarning) ? kWarning
+                                                : kSkipped;
+  // The rarest first: many ranks say the same when they have waited for one.
+  std::vector<std::pair<std::string, std::vector<int>>> reports(found[worst].begin(),
+                                                                found[worst].end());
+  std::ranges::sort(reports, {},
+                    [](const auto& it) { return std::pair(it.second.size(), it.second.front()); });
+  std::vector<std::string> lines;
+  lines.reserve(reports.size());
+  for (const auto& [detail, those] : reports) lines.push_back(roster.name(those) + ": " + detail);
+  return {first.name, worst == kFailed ? kFailed : kWarning, join(lines, "; ", kMostShown)};
+}
+
 }  // namespace
 
-RankChecks::RankChecks(const Group& group, Env env, const Interruption& interruption,
-                       Duration timeout)
-    : env_(std::move(env)), interruption_(interruption), timeout_(timeout), rank_(group.rank()) {
+RankChecks::RankChecks(const Group& group, Env env, const Interruption& interruption)
+    : env_(std::move(env)), interruption_(interruption), rank_(group.rank()) {
   try {
     communicator_ = group.communicator().duplicate(deadline_for("all ranks to begin"));
   } catch (const Error&) {
@@ -59,7 +91,8 @@ RankChecks::RankChecks(const Group& group, Env env, const Interruption& interrup
 }
 
 Poll RankChecks::deadline_for(const std::string& what, Duration extra) const {
-  return [this, what, limit = timeout_ + extra, began = env_.clock->now(), told = false]() mutable {
+  return [this, what, limit = kPatience + extra, began = env_.clock->now(),
+          told = false]() mutable {
     interruption_.check();
     const Duration waited = env_.clock->now() - began;
     if (rank_ == 0 && waited > kQuietWait && !std::exchange(told, true)) {
@@ -112,6 +145,19 @@ void RankChecks::check_software(Findings& findings) {
                  *odd + "; results will not be the same bit for bit at every rank count");
   } else {
     findings.add("processors", Findings::Outcome::kOk, "the same type on all ranks");
+  }
+}
+
+void RankChecks::merge(const Findings& own, Findings& findings) {
+  Checkup& all = findings.diagnosis;
+  std::vector<Checkup> ranks;
+  for (const std::string& bytes : gather(wire::encode(own.diagnosis), "the ranks' findings")) {
+    ranks.push_back(wire::decode<Checkup>(bytes).value_or(Checkup{}));
+    if (!all.failure) all.failure = ranks.back().failure;
+  }
+  auto place = all.checks.begin();
+  for (const Checkup::Check& check : own.diagnosis.checks) {
+    place = all.checks.insert(place, merged(check, ranks, roster_)) + 1;
   }
 }
 
