@@ -68,7 +68,7 @@ void JobReport::read_event(std::string_view json) {
       read_failure({event.value("ranks", std::vector<int>()),
                     event.value("hosts", std::vector<std::string>()), event.value("message", ""),
                     std::clamp(event.value("status", 1), 1, 255), event.value("may_go_on", false)});
-    } else if (kind == "exited") {
+    } else if (kind == "exited" && !lost_ && !exited_) {
       const int status = event.at("status");
       const std::vector<int> ranks{event.at("rank").get<int>()};
       if (status > 128) {

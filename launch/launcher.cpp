@@ -75,6 +75,15 @@ Invocation hydra(int ranks, const std::string& hosts) {
   return invocation;
 }
 
+// Hydra ends a job only when a signal ends a rank, does not say which, and ORs all statuses. It
+// signals whole process groups, so this has nothing to pass on. The pause is for others' last
+// words.
+constexpr const char* kHydrasRank = R"(trap : USR1; "$@"; status=$?
+case $status in 0|75) exit $status; esac
+printf '@stepwell %s {"event":"exited","rank":%d,"status":%d}\n' \
+  "$STEPWELL_LAUNCH_TOKEN" "$PMI_RANK" $status >&2
+sleep 0.2; kill -KILL $$)";
+
 Invocation local_ranks(int ranks) {
   // Read once: the link changes if the program is installed anew under a job.
   static const std::string program = std::filesystem::read_symlink("/proc/self/exe");
@@ -190,6 +199,7 @@ Invocation Launcher::job(const Placement& placement, const Variables& exported) 
   invocation.environment.insert(exported.begin(), exported.end());
   invocation.environment.insert(passed_on.begin(), passed_on.end());
   append(invocation.words, options);
+  if (kind == Kind::kHydra) append(invocation.words, {"sh", "-c", kHydrasRank, "sh"});
   append(invocation.words, shielded(command));
   return invocation;
 }

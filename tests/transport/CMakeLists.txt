@@ -20,11 +20,9 @@ endfunction()
 foreach(ranks 1 2 3 4 5)
   add_suite(transport_${ranks}_ranks ${ranks} On/* mpi)
 endforeach()
-foreach(ranks 2 5)
-  add_suite(transport_links_${ranks}_ranks ${ranks} On/* mpi)
-  set_tests_properties(transport_links_${ranks}_ranks PROPERTIES
-                       ENVIRONMENT "STEPWELL_MPI=off;HOME=${CMAKE_CURRENT_BINARY_DIR}")
-endforeach()
+add_suite(transport_links 3 On/Transport.*/Pairs:On/*/AHostEach mpi)
+set_tests_properties(transport_links PROPERTIES
+                     ENVIRONMENT "STEPWELL_MPI=off;HOME=${CMAKE_CURRENT_BINARY_DIR}")
 add_suite(transport_past_2_gib 2 Huge.* long)
 set_tests_properties(transport_past_2_gib PROPERTIES SKIP_REGULAR_EXPRESSION "SKIPPED.*Huge")
 

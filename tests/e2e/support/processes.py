@@ -14,7 +14,7 @@ from pathlib import Path
 DEADLINE = int(os.environ.get("STEPWELL_TEST_DEADLINE", "120"))
 
 INHERITED = ("PATH", "LD_LIBRARY_PATH", "ASAN_OPTIONS", "LSAN_OPTIONS", "TSAN_OPTIONS")
-RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "RANK")
+RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "RANK")
 
 # Every descendant of a started process carries this variable, whatever group or parent it gets.
 MARK = "STEPWELL_TEST_PROCESS"
