@@ -14,9 +14,12 @@ from stepwell.torch import Lanes
 from support.cluster import Cluster
 from support.forks import in_fork
 from support.lanes import LOOPS, assert_bits, by_hand, train
+from support.program import PROGRAM
 from support.python import ENVIRONMENT, SCRIPTS
 from support.torch_ranks import on_ranks
 from torch import nn
+
+MORE_ON_HOSTS = ["plain+audit", "two_losses", "checkpointed", "hooked", "tokens"]
 
 
 def check_loops(folder, names, count):
@@ -24,7 +27,7 @@ def check_loops(folder, names, count):
         assert_bits(train(folder / f"{name}-{count}", name, count), by_hand(name, count), name)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long), 3])
 def test_every_loop_has_the_bits_of_the_tree(tmp_path, ranks):
     on_ranks(ranks, check_loops, tmp_path, LOOPS, 7)
 
@@ -44,17 +47,37 @@ def test_several_threads(tmp_path):
     on_ranks(2, check_threads, tmp_path)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize(("network", "hosts"), [("mpi", "n1:2,n2:1"), ("gloo", "n1:1,n2:1")])
-def test_between_hosts_the_sum_overlaps_and_keeps_its_bits(processes, environment, network, hosts):
+@pytest.fixture
+def on_hosts(processes, environment):
     environment |= ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "eth0"}
-    overlapping = ["plain", "two_losses", "checkpointed", "hooked", "changed_late", "tokens"]
-    overlapping += ["plain+audit", "plain+shared"]
-    script = [sys.executable, SCRIPTS / "lanes_on_hosts.py", "runs", network]
+    cluster, script = Cluster(processes), [sys.executable, SCRIPTS / "lanes_on_hosts.py", "runs"]
+    return lambda launcher, *arguments: cluster.run(*launcher, *script, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("network", "hosts", "more"),
+    [
+        ("links", "n1:1,n2:1", []),
+        pytest.param("links", "n1:2,n2:1", MORE_ON_HOSTS, marks=pytest.mark.long),
+        pytest.param("mpi", "n1:2,n2:1", MORE_ON_HOSTS, marks=pytest.mark.long),
+    ],
+)
+def test_between_hosts_the_sum_overlaps_and_keeps_its_bits(on_hosts, network, hosts, more):
+    loops = ["plain+shared", "changed_late", "clipped", *more]
     mpirun = ["mpirun", "--bind-to", "none", "--mca", "plm_rsh_no_tree_spawn", 1, "-H", hosts]
-    job = Cluster(processes).run(*mpirun, *script, *overlapping, "clipped")
-    assert job.stdout.splitlines() == [f"{n} overlaps" for n in overlapping] + ["clipped waits"]
+    job = on_hosts(mpirun, network, *loops)
+    assert job.stdout.splitlines() == [
+        f"{loop} {'waits' if loop in ('clipped', 'hooked') else 'overlaps'}" for loop in loops
+    ]
     assert job.stderr.count("handed out again") == 1
+    assert ("through stepwell's TCP links" in job.stderr) == (network == "links")
+
+
+@pytest.mark.long
+def test_a_host_that_is_lost_with_gradients_on_their_way_costs_no_bit(on_hosts):
+    job = on_hosts([PROGRAM, "launch", "--elastic", "--hosts", "n1:1,n2:1", "--"], "elastic")
+    assert "going on from step 2 with 1 rank" in job.stderr
+    assert "same bits" in job.stdout
 
 
 @contextlib.contextmanager

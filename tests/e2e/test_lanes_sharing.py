@@ -26,9 +26,9 @@ def check_optimizers(folder):
     for number, make in enumerate(OPTIMIZERS):
         for steps in (2, STEPS):
             options = {"make_optimizer": make, "steps": steps, "shared": True}
-            found = train(folder / str(number), "plain", 3, **options)
-        assert_bits(found, by_hand("plain", 3, make_optimizer=make), make)
-    assert_bits(train(folder / "scaled", "scaler", 3, shared=True), by_hand("scaler", 3))
+            found = train(folder / str(number), "plain", 4, **options)
+        assert_bits(found, by_hand("plain", 4, make_optimizer=make), make)
+    assert_bits(train(folder / "scaled", "scaler", 4, shared=True), by_hand("scaler", 4))
 
 
 def test_every_stock_optimizer_keeps_its_bits_through_a_resume(tmp_path, capfd):
@@ -58,7 +58,8 @@ def go_on(location, steps, shared, **run_options):
 )
 def test_checkpoints_go_on_at_any_rank_count_with_the_option_or_without(location, jobs):
     for step, (ranks, shared) in enumerate(jobs, 1):
-        on_ranks(ranks, functools.partial(go_on, overlap=step == 2), location, step, shared)
+        options = {"overlap": step == 2, "shards": 1 if step == 4 else "all"}
+        on_ranks(ranks, functools.partial(go_on, **options), location, step, shared)
     loaded, expected = Job("plain"), job_by_hand("plain", 5)
     with sw.open(location).latest() as checkpoint:
         checkpoint.load(model=loaded.model, optimizer=loaded.optimizer)

@@ -248,7 +248,7 @@ def test_random_kills_end_with_the_undisturbed_weights(launch, job):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["ddp", "fsdp", "lanes", "trainer"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "lanes", "shared-lanes", "trainer"])
 def test_pytorch_jobs(stepwell, processes, kind):
     def train(name, killed):
         script = [sys.executable, SCRIPTS / "memory_job.py", kind, name, killed]

@@ -219,7 +219,25 @@ TEST_P(CpuSums, InPlaceItIsTheSameTree) {
   }
 }
 
-TEST_P(CpuSums, InPlaceResultsComeEarlyAndAreEachRanksOwn) {
+TEST_P(CpuSums, InPlaceResultsArriveWhileTheLastLaneIsInHand) {
+  if (ranks == 1 || GetParam().host_of != a_host_each.host_of) {
+    GTEST_SKIP() << "skipped: only what goes to another host leaves early";
+  }
+  const std::size_t count = 330'003UL * ranks;
+  const auto sum = group->make_sum({.count = count, .lanes = ranks, .in_place = true}, poll);
+  const std::vector<float> expected = tree_sum(0, 0, ranks, count);
+  sum->begin_step(even_split(ranks, ranks), poll);
+  const std::span<float> values = sum->next_lane().value().gradient;
+  for (std::size_t i = 0; i < count; ++i) values[i] = test::lane_value(0, rank, i);
+  for (const Poll soon = give_up_after(1min); values.back() != expected.back(); soon()) {
+    sum->ready(1);
+    std::this_thread::sleep_for(1ms);
+  }
+  EXPECT_FALSE(sum->next_lane());
+  EXPECT_TRUE(same_bits(sum->finish(poll), expected));
+}
+
+TEST_P(CpuSums, InPlaceResultsAreEachRanksOwnAndOutliveTheSum) {
   const GradientOptions options{
       .count = 330'003UL * ranks, .lanes = 6, .clear = false, .in_place = true};
   auto sum = group->make_sum(options, poll);

@@ -1,29 +1,70 @@
-"""Every loop by lanes, with a model that fills several buckets. Usage: FOLDER mpi|gloo LOOP..."""
+"""Loops by lanes, with a model that fills several buckets. Usage: FOLDER mpi|links|elastic LOOP...
+
+The last rank says of each whether gradients have left its host while it was in a lane.
+"""
 
 import os
+import signal
+import socket
 import sys
 from pathlib import Path
 
-import torch.distributed as dist
-from stepwell import _core
-
 sys.path.append(str(Path(__file__).parents[1]))
-from support.lanes import assert_bits, by_hand, train
+from support.lanes import LOOPS, assert_bits, by_hand, plain, train
+from support.processes import wait_until
+
+LANES, WIDTH = 7, 1100
+
+
+def bytes_sent():
+    return int(Path("/proc/self/net/dev").read_text().partition("eth0:")[2].split()[8])
+
+
+def most_sent_in_a_lane(folder, name):
+    kind, _, option = name.partition("+")
+    loop, sent = LOOPS[kind], [0]
+
+    def watched(*arguments):
+        before = bytes_sent()
+        loop(*arguments)
+        sent.append(bytes_sent() - before)
+
+    LOOPS[kind] = watched
+    found = train(f"{folder}/{name}", kind, LANES, WIDTH, **({option: 1} if option else {}))
+    LOOPS[kind] = loop
+    assert_bits(found, by_hand(kind, LANES, WIDTH), name)
+    return max(sent)
+
+
+def lose_a_host_in_the_backward_pass(folder):
+    """n2 dies with most of its gradient on the way, and n1 then tries to send its own."""
+    mark = Path("died")
+
+    def die(_):
+        mark.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def dying(model, lane, step):
+        if step == 2 and socket.gethostname() == "n1":
+            wait_until(mark.exists, "the other rank to die")
+        elif (step, lane.index) == (2, LANES - 1) and not mark.exists():
+            model.up.weight.register_hook(die)
+        plain(model, lane, step)
+
+    LOOPS["dying"] = dying
+    found = train(folder, "dying", LANES, WIDTH, run_options={"elastic": True})
+    assert_bits(found, by_hand("plain", LANES, WIDTH))
+    print("same bits")
+
 
 folder, network, *names = sys.argv[1:]
-rank, size = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
-if network == "gloo":
-    dist.init_process_group(
-        "gloo", f"file://{Path(folder).resolve()}.store", rank=rank, world_size=size
-    )
-
-ready, calls = _core.Run.gradient_ready, []
-_core.Run.gradient_ready = lambda core, begin: (calls.append(begin), ready(core, begin))
+if network == "elastic":
+    lose_a_host_in_the_backward_pass(folder)
+    sys.exit()
+rank, size = (os.environ[f"OMPI_COMM_WORLD_{name}"] for name in ("RANK", "SIZE"))
+if network == "links":
+    os.environ.update(RANK=rank, WORLD_SIZE=size, MASTER_ADDR="n1", TORCHELASTIC_RUN_ID="test")
 for name in names:
-    loop, _, option = name.partition("+")
-    calls.clear()
-    options = {option: 1} if option else {}
-    found = train(f"{folder}/{name}", loop, 7, width=1100, **options)
-    assert_bits(found, by_hand(loop, 7, width=1100), name)
-    if rank == size - 1:
-        print(name, "overlaps" if calls and min(calls) < 1100**2 else "waits", flush=True)
+    sent = most_sent_in_a_lane(folder, name)
+    if int(rank) == int(size) - 1:
+        print(name, "overlaps" if sent > 2**17 else "waits", flush=True)

@@ -39,7 +39,7 @@ class Net(nn.Module):
 
 def make_model(kind):
     torch.manual_seed(0)
-    model = Net(nn.LayerNorm if kind == "lanes" else nn.BatchNorm1d)
+    model = Net(nn.LayerNorm if "lanes" in kind else nn.BatchNorm1d)
     if kind in ("ddp", "steady-ddp", "zero"):
         return nn.parallel.DistributedDataParallel(model, find_unused_parameters=kind != "ddp")
     if kind in ("fsdp", "hsdp"):
@@ -90,8 +90,10 @@ def train(kind, location, note, before_step=lambda run, step: None, **options):
         for seed in (torch.manual_seed, random.seed, np.random.seed):
             seed(run.rank)
         # By lanes, an epoch's last batch has fewer samples than there are lanes.
-        batches = stepwell.Batches(len(tokens), batch=26 if kind == "lanes" else 24, seed=1)
-        lanes = stepwell.torch.Lanes(run, model, batches, count=7) if kind == "lanes" else None
+        batches = stepwell.Batches(len(tokens), batch=26 if "lanes" in kind else 24, seed=1)
+        lanes, shared = None, optimizer if kind == "shared-lanes" else None
+        if "lanes" in kind:
+            lanes = stepwell.torch.Lanes(run, model, batches, count=7, shared_optimizer=shared)
         run.track(model=model, optimizer=optimizer, scheduler=scheduler, data=batches)
 
         def loss(indices):
