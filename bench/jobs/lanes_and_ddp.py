@@ -2,7 +2,8 @@
 
 Usage: lanes_and_ddp.py transformer|resnet MICRO_BATCHES FOLDER speed ROUNDS CONTENDER...
        lanes_and_ddp.py transformer|resnet MICRO_BATCHES FOLDER memory STEPS CONTENDER
-  CONTENDER  lanes, lanes-shared, or ddp-MIB_OF_A_BUCKET-none|zero, by what zero_grad leaves
+  CONTENDER  lanes[-direct][-shared]; ddp-MIB_OF_A_BUCKET-none|zero, by what zero_grad leaves; or
+             unsummed, in which each rank keeps its gradients to itself
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from measuring import timed
 from torch import nn
 from torch.nn.functional import cross_entropy, relu
 
-SAMPLES, WARM_UP = 256, 3
+SAMPLES, WARM_UP = 256, 2
 Step = Callable[[], None]
 
 
@@ -92,16 +93,18 @@ class ResNet(nn.Module):
         return cross_entropy(self.head(features), self.labels[samples])
 
 
-def prepare(name: str, kind: str, count: int, folder: Path, runs: contextlib.ExitStack) -> Step:
+def prepare(name: str, kind: str, count: int, run: stepwell.Run | None) -> Step:
     torch.manual_seed(0)
     model = Transformer() if kind == "transformer" else ResNet()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     batches = stepwell.Batches(SAMPLES, model.batch)
-    if name.startswith("lanes"):
-        run = runs.enter_context(stepwell.Run(folder / name, every=None))
-        shared = optimizer if name == "lanes-shared" else None
-        lanes = stepwell.torch.Lanes(run, model, batches, count, shared_optimizer=shared)
+    if run:
         run.track(model=model, optimizer=optimizer, data=batches)
+    if run and name.startswith("lanes"):
+        shared = optimizer if "shared" in name else None
+        lanes = stepwell.torch.Lanes(
+            run, model, batches, count, direct="direct" in name, shared_optimizer=shared
+        )
         run.restore()
 
         def by_lanes() -> None:
@@ -112,20 +115,25 @@ def prepare(name: str, kind: str, count: int, folder: Path, runs: contextlib.Exi
 
         return by_lanes
 
-    _, bucket, leaves = name.split("-")
-    ddp = nn.parallel.DistributedDataParallel(
-        model, gradient_as_bucket_view=True, bucket_cap_mb=int(bucket)
-    )
+    network: nn.Module = model
+    no_sync: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    if name != "unsummed":
+        network = ddp = nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=True, bucket_cap_mb=int(name.split("-")[1])
+        )
+        no_sync = ddp.no_sync
+    if run:
+        run.restore()
 
-    def by_ddp() -> None:
-        optimizer.zero_grad(set_to_none=leaves == "none")
+    def by_pytorch() -> None:
+        optimizer.zero_grad(set_to_none=not name.endswith("zero"))
         parts = torch.from_numpy(next(batches)).tensor_split(count // dist.get_world_size())
         for part in parts:
-            with contextlib.nullcontext() if part is parts[-1] else ddp.no_sync():
-                torch.autograd.backward(ddp(part) / len(parts))
+            with contextlib.nullcontext() if part is parts[-1] else no_sync():
+                torch.autograd.backward(network(part) / len(parts))
         optimizer.step()
 
-    return by_ddp
+    return by_pytorch
 
 
 def speed(steps: dict[str, Step], rounds: int) -> dict[str, list[float]]:
@@ -167,7 +175,16 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     with contextlib.ExitStack() as runs:
-        steps = {name: prepare(name, kind, int(count), Path(folder), runs) for name in names}
+        steps = {}
+        for name in names:
+            # A run keeps room for a snapshot, whoever sums the gradients.
+            has_run = name.startswith("lanes") or what == "memory"
+            run = (
+                runs.enter_context(stepwell.Run(Path(folder, name), every=None))
+                if has_run
+                else None
+            )
+            steps[name] = prepare(name, kind, int(count), run)
         found = (
             speed(steps, int(rounds)) if what == "speed" else memory(steps[names[0]], int(rounds))
         )

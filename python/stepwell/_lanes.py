@@ -15,6 +15,7 @@ from . import _core
 from ._batches import Batches, Indices, cut
 from ._errors import InvalidError
 from ._lanes_buffers import Buffer, Layout, Tally
+from ._lanes_direct import direct_writes
 from ._lanes_overlap import EarlyWrites
 from ._lanes_sharing import SharedOptimizer
 from ._options import interval, whole
@@ -76,6 +77,7 @@ class Lanes:
         rebalance: bool = True,
         audit: int | str | None = None,
         scaler: torch.amp.GradScaler | None = None,
+        direct: bool = False,
         shared_optimizer: torch.optim.Optimizer | None = None,
     ) -> None:
         if run._core is not None or "lanes" in run._options:
@@ -88,9 +90,9 @@ class Lanes:
         audit_length, audit_time = interval("audit", audit)
         if audit_time:
             raise InvalidError("audit takes steps or epochs, such as 100 or '1 epoch', and no time")
-        self._run, self._batches, self._scaler = run, batches, scaler
+        self._run, self._batches, self._scaler, self._direct = run, batches, scaler, direct
         self._layout = Layout(_trainable(model))
-        self._early = EarlyWrites(self._layout, self._core)
+        self._early = EarlyWrites(self._layout, run._started)
         self._loss = torch.tensor(math.nan)
         torch.set_num_threads(whole("threads", threads, 1))
         if shared_optimizer is not None:
@@ -142,13 +144,20 @@ class Lanes:
             buffer = Buffer(self._layout, address, accumulate)
             if len(indices):
                 self._seed(position, index)
-                early = self._early.into(buffer, lane._weight) if leaves_early else None
-                with early or contextlib.nullcontext():
+                with self._writing(buffer, lane, leaves_early):
                     yield lane
             self._core()  # the buffer is gone if the run is
             lane._summed = True
             buffer.finish(lane._weight(), lane._loss, lane._tokens is not None)
         return self._take(self._core())
+
+    def _writing(
+        self, buffer: Buffer, lane: Lane, early: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """What this does not write while the program has the lane, Buffer.finish does."""
+        if self._direct:
+            return direct_writes(self._layout, self._run._started, buffer, lane._weight, early)
+        return self._early.into(buffer, lane._weight) if early else contextlib.nullcontext()
 
     @torch.no_grad()
     def _take(self, core: _core.Run) -> bool:

@@ -135,13 +135,20 @@ class Buffer:
         self._layout, self._address, self._accumulate = layout, address, accumulate
         gpu = layout.gpu
         self._on_gpu = _core.floats_at(address, layout.floats, gpu) if gpu >= 0 else None
-        self.written: set[int] = set()  # slots, by number
+        self._written: set[int] = set()  # slots, by number
+        self._unwritten = len(layout.slots)  # all slots from this one on are written
         self.changed_late = False
 
     def write(self, number: int, gradient: torch.Tensor | None, weight: float) -> None:
         slot = self._layout.slots[number]
         self._put(slot.begin, slot.size, gradient, weight)
-        self.written.add(number)
+        self._written.add(number)
+
+    def written_from(self) -> int:
+        while self._unwritten - 1 in self._written:
+            self._unwritten -= 1
+        slots = self._layout.slots
+        return slots[self._unwritten].begin if self._unwritten < len(slots) else self._layout.floats
 
     @torch.no_grad()
     def finish(self, weight: float, loss: torch.Tensor | None, by_tokens: bool) -> None:
@@ -149,7 +156,7 @@ class Buffer:
         layout = self._layout
         used = [slot.parameter.grad is not None for slot in layout.slots]
         for number, slot in enumerate(layout.slots):
-            if number not in self.written:
+            if number not in self._written:
                 self.write(number, layout.gradient_in(slot), weight)
             slot.parameter.grad = None
         tally = Tally(

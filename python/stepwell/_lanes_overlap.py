@@ -33,7 +33,6 @@ class EarlyWrites:
         layout, slots, expected = self._layout, self._layout.slots, self._expected
         arrivals: Counter[int] = Counter()
         taken: dict[int, object] = {}
-        unsent = len(slots)
 
         def mark_of(number: int, gradient: torch.Tensor | None) -> object:
             # A version counter would miss a change through `grad.data`.
@@ -43,7 +42,6 @@ class EarlyWrites:
             )
 
         def arrive(number: int, _: object = None) -> None:
-            nonlocal unsent
             arrivals[number] += 1
             if expected is not None and arrivals[number] != max(expected[number], 1):
                 return
@@ -53,9 +51,7 @@ class EarlyWrites:
                 return
             core = self._core()  # the buffer is gone if the run is
             buffer.write(number, gradient, weight())
-            while unsent - 1 in buffer.written:
-                unsent -= 1
-            core.gradient_ready(slots[unsent].begin if unsent < len(slots) else layout.floats)
+            core.gradient_ready(buffer.written_from())
 
         with contextlib.ExitStack() as hooks:
             for number, slot in enumerate(slots):

@@ -5,6 +5,7 @@ import gc
 import math
 import sys
 import time
+import weakref
 
 import pytest
 import stepwell as sw
@@ -19,17 +20,28 @@ from support.python import ENVIRONMENT, SCRIPTS
 from support.torch_ranks import on_ranks
 from torch import nn
 
-MORE_ON_HOSTS = ["plain+audit", "two_losses", "checkpointed", "hooked", "tokens"]
+MORE_ON_HOSTS = ["plain+audit", "two_losses", "checkpointed", "hooked", "plain+direct+audit"]
 
 
 def check_loops(folder, names, count):
     for name in names:
-        assert_bits(train(folder / f"{name}-{count}", name, count), by_hand(name, count), name)
+        expected = by_hand(name, count)
+        for direct in {False, name in ("plain", "autocast", "tokens", "scaler")}:
+            found = train(folder / f"{name}-{direct}", name, count, direct=direct)
+            assert_bits(found, expected, (name, direct))
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long), 3])
 def test_every_loop_has_the_bits_of_the_tree(tmp_path, ranks):
     on_ranks(ranks, check_loops, tmp_path, LOOPS, 7)
+
+
+@pytest.mark.parametrize(
+    "name", ["checkpointed", "two_losses", "own_backward", "clipped", "hooked", "changed_late"]
+)
+def test_direct_refuses_a_loop_that_needs_a_lanes_gradients(location, name):
+    with pytest.raises(sw.InvalidError, match="with direct=True"):
+        train(location, name, 2, direct=True)
 
 
 def test_ranks_without_a_lane(tmp_path):
@@ -63,7 +75,7 @@ def on_hosts(processes, environment):
     ],
 )
 def test_between_hosts_the_sum_overlaps_and_keeps_its_bits(on_hosts, network, hosts, more):
-    loops = ["plain+shared", "changed_late", "clipped", *more]
+    loops = ["plain+shared", "tokens+direct", "changed_late", "clipped", *more]
     mpirun = ["mpirun", "--bind-to", "none", "--mca", "plm_rsh_no_tree_spawn", 1, "-H", hosts]
     job = on_hosts(mpirun, network, *loops)
     assert job.stdout.splitlines() == [
@@ -143,6 +155,37 @@ def test_weights_that_do_not_compare_are_refused(location, tokens, error):
         for lane in lanes:
             for count in tokens(lane):
                 lane.backward(model.weight.sum(), tokens=count)
+
+
+def test_direct_frees_each_gradient_before_the_next_is_made(location):
+    model, alive = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3))), []
+    made = weakref.WeakSet()
+
+    def count(parameter):
+        made.add(parameter.grad)
+        alive.append(len(made))
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(count)
+    with started(location, model, sw.Batches(8, 8), direct=True) as lanes:
+        for lane in lanes:
+            lane.backward(model(torch.ones(2)).sum())
+    assert alive == [1] * 12
+
+
+@pytest.mark.parametrize("change", ["zero_grad", "weight"])
+def test_direct_refuses_what_comes_too_late(location, change):
+    model = nn.Linear(1, 1)
+    with (
+        pytest.raises(sw.InvalidError, match="with direct=True"),
+        started(location, model, sw.Batches(8, 8), direct=True) as lanes,
+    ):
+        for lane in lanes:
+            model.weight.sum().backward()
+            if change == "zero_grad":
+                model.zero_grad()
+            else:
+                lane.backward(model.bias.sum(), tokens=3)
 
 
 def one_pass(lanes, model):

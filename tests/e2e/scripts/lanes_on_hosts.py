@@ -21,7 +21,7 @@ def bytes_sent():
 
 
 def most_sent_in_a_lane(folder, name):
-    kind, _, option = name.partition("+")
+    kind, *options = name.split("+")
     loop, sent = LOOPS[kind], [0]
 
     def watched(*arguments):
@@ -30,7 +30,7 @@ def most_sent_in_a_lane(folder, name):
         sent.append(bytes_sent() - before)
 
     LOOPS[kind] = watched
-    found = train(f"{folder}/{name}", kind, LANES, WIDTH, **({option: 1} if option else {}))
+    found = train(f"{folder}/{name}", kind, LANES, WIDTH, **dict.fromkeys(options, 1))
     LOOPS[kind] = loop
     assert_bits(found, by_hand(kind, LANES, WIDTH), name)
     return max(sent)
