@@ -68,7 +68,8 @@ class Layout:
         self.gpu: int = self.device.index if self.device.type == "cuda" else -1
         self.head = self.floats = 1 + len(Tally._fields) + len(parameters)
         self.slots: list[Slot] = []
-        for parameter in parameters:
+        # Modules often list their norms last and use them first, which would hold a layer back.
+        for parameter in sorted(parameters, key=lambda one: one.dim() > 1):
             # Only a CPU's buffers start as zeros, and an audit would see what is in a gap.
             begin = self.floats + (-self.floats % _ALIGNMENT if self.gpu < 0 else 0)
             like = torch.empty_like(parameter, device="meta")
