@@ -74,7 +74,14 @@ class LinkedNetwork final : public Network {
     if (poll) poll();
     links_->wait(poll);
   }
-  void progress() override { links_->progress(); }
+  bool progress() override {
+    links_->progress();
+    return false;
+  }
+  std::unique_ptr<Network> duplicate(const Poll& /*poll*/) override {
+    const std::shared_ptr<Links> other = links_->duplicate_anyway();
+    return other ? std::make_unique<LinkedNetwork>(other) : nullptr;
+  }
   [[nodiscard]] bool has_received(std::span<const float> room, int from) const override {
     return links_->has_received(std::as_bytes(room), from);
   }

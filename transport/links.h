@@ -27,6 +27,8 @@ class Links {
 
   // Other links between the same ranks, or null if there can be none. All ranks ask in one order.
   [[nodiscard]] virtual std::shared_ptr<Links> duplicate() { return nullptr; }
+  // Also where runs have no need for links of their own.
+  [[nodiscard]] virtual std::shared_ptr<Links> duplicate_anyway() { return nullptr; }
 
   // For messages: the ranks with unfinished transfers, and what this rank's links run over.
   [[nodiscard]] virtual std::vector<int> awaited() const { return {}; }

@@ -99,7 +99,10 @@ class Switchboard::TcpLinks final : public Links {
   }
 
   std::shared_ptr<Links> duplicate() override {
-    if (!ranks_.separate_duplicates) return nullptr;
+    return ranks_.separate_duplicates ? duplicate_anyway() : nullptr;
+  }
+
+  std::shared_ptr<Links> duplicate_anyway() override {
     auto copy =
         std::make_shared<TcpLinks>(board_, ranks_, fmt::format("{}.{}", lineage_, ++duplicates_));
     copy->job_failed = job_failed;

@@ -226,6 +226,7 @@ TEST_P(CpuSums, InPlaceResultsArriveWhileTheLastLaneIsInHand) {
   const std::size_t count = 330'003UL * ranks;
   const auto sum = group->make_sum({.count = count, .lanes = ranks, .in_place = true}, poll);
   const std::vector<float> expected = tree_sum(0, 0, ranks, count);
+  (void)run_step(*sum, 1, even_split(ranks, ranks), poll);  // links are made at their first wait
   sum->begin_step(even_split(ranks, ranks), poll);
   const std::span<float> values = sum->next_lane().value().gradient;
   for (std::size_t i = 0; i < count; ++i) values[i] = test::lane_value(0, rank, i);

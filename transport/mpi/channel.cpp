@@ -63,13 +63,15 @@ bool MpiChannel::is_done(Request& request) {
   return done != 0;
 }
 
-void MpiChannel::progress() {
+bool MpiChannel::progress() {
+  const std::size_t before = finished();
   call("send gradients", [](const MpiApi& api, MpiHandle comm) { return api.progress(comm); });
   // One call takes in one message at most.
   for (int idle = 0; !pending_.empty() && idle < kIdleCallsBeforeSleep;) {
     idle = is_done(pending_.front()) ? 0 : idle + 1;
     if (idle == 0) pending_.pop_front();
   }
+  return finished() > before;
 }
 
 void MpiChannel::wait_for(Request& request, const Poll& poll) {

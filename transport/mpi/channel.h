@@ -48,7 +48,8 @@ class MpiChannel {
   void wait(const Poll& poll);
 
   // Moves what can be moved without waiting. Requests count as finished in the order of starting.
-  void progress();
+  // Returns whether any has.
+  bool progress();
   [[nodiscard]] std::size_t started() const { return started_; }
   [[nodiscard]] std::size_t finished() const { return started_ - pending_.size(); }
 

@@ -63,7 +63,11 @@ class MpiNetwork final : public Network {
     last_requests_.clear();
   }
 
-  void progress() override { channel_->progress(); }
+  bool progress() override { return channel_->progress(); }
+
+  std::unique_ptr<Network> duplicate(const Poll& poll) override {
+    return std::make_unique<MpiNetwork>(channel_->duplicate(poll), nullptr);
+  }
 
   [[nodiscard]] bool has_received(std::span<const float> room, int /*from*/) const override {
     const auto last = last_requests_.find(room.data());

@@ -11,8 +11,9 @@
 namespace stepwell {
 namespace {
 
-// A bucket's result leaves with the bucket this many later, so that the link is never idle.
-constexpr std::size_t kBucketsAhead = 2;
+// More would cut the state of a sliced update into more pieces. In place there is none.
+constexpr std::size_t kMostBuckets = 16;
+constexpr std::size_t kMostBucketsInPlace = 64;
 
 // Floats of a result that are still in the cache when the neighbours get their copies.
 constexpr std::size_t kFloatsAtATime = 8192;
@@ -40,18 +41,21 @@ struct SumInPlace {
 // all read the result, which nobody writes until all are past the next first.
 //
 // In place, each rank's first buffer is its result. Whoever owns or carries a slice writes it into
-// all of those, as soon as the host has closed its bucket.
+// all of those, as soon as the host has closed its bucket. Results that leave early need a way back
+// of their own, as transfers match in order and no rank knows how far another has come.
 class ExactSum final : public GradientSum, public SlicedSum, public InPlaceSum {
  public:
   ExactSum(const GradientOptions& options, Placement place, HostMemory memory,
-           std::unique_ptr<Network> network)
+           std::unique_ptr<Network> network, std::unique_ptr<Network> way_back)
       : options_(options),
         place_(std::move(place)),
         layout_(options, place_),
         workspace_(std::make_shared<Workspace>(Workspace{std::move(memory), {}})),
         network_(std::move(network)),
+        way_back_(std::move(way_back)),
         local_rank_(local_rank_of(place_.rank)),
-        buckets_(cut_into_buckets(options.count, place_.topology)) {
+        buckets_(cut_into_buckets(options.count, place_.topology,
+                                  options.in_place ? kMostBucketsInPlace : kMostBuckets)) {
     STEPWELL_CHECK(workspace_->host.bytes().size() == layout_.total);
     STEPWELL_CHECK(network_ != nullptr || place_.topology.hosts() == 1);
     for (std::size_t bucket = buckets_.size(); bucket-- > 0;) {
@@ -69,6 +73,7 @@ class ExactSum final : public GradientSum, public SlicedSum, public InPlaceSum {
 
   ~ExactSum() override {
     if (network_) network_->abandon(workspace_);
+    if (way_back_) way_back_->abandon(workspace_);
   }
 
   [[nodiscard]] bool shares_memory() const override {
@@ -77,7 +82,7 @@ class ExactSum final : public GradientSum, public SlicedSum, public InPlaceSum {
 
   void begin_step(const LaneSplit& split, const Poll& /*poll*/) override {
     if (split != split_ || split_.empty()) plan(split);
-    next_turn_ = closed_ = stage_ = awaited_ = 0;
+    next_turn_ = closed_ = sent_ = answered_ = 0;
     in_step_ = true;
   }
 
@@ -112,7 +117,7 @@ class ExactSum final : public GradientSum, public SlicedSum, public InPlaceSum {
   std::span<float> finish_own_slices(const Poll& poll) override {
     end_lanes(poll);
     if (network_) {
-      start_stages();
+      send_closed_buckets();
       network_->wait(poll);
     }
     for (Root& root : roots_) root.adder.add(0, root.slice.size, result_ + root.slice.begin);
@@ -336,7 +341,7 @@ class ExactSum final : public GradientSum, public SlicedSum, public InPlaceSum {
     for (; closed_ < buckets_.size() && buckets_[closed_].begin >= from; ++closed_) {
       for (SumInPlace& merge : last_merges_) merge.run(buckets_[closed_]);
       if (!network_) continue;
-      if (closed_ == 0 && !options_.in_place) {
+      if (closed_ == 0) {
         for (const Root& root : roots_) receive_parts(root);
       }
       if (layout_.local_ranks > 1) closed_by(local_rank_).store(closed_before_ + closed_ + 1);
@@ -351,38 +356,35 @@ class ExactSum final : public GradientSum, public SlicedSum, public InPlaceSum {
   }
 
   bool has_parts(std::size_t bucket) const {
-    const auto has_come = [&](const auto& arrival) {
+    return std::ranges::all_of(roots_[bucket].arrivals, [&](const auto& arrival) {
       return network_->has_received(arrival.first, arrival.second);
-    };
-    // Without any, it must keep to the waits of the others.
-    const auto& arrivals = roots_[bucket].arrivals;
-    return bucket < awaited_ || (!arrivals.empty() && std::ranges::all_of(arrivals, has_come));
+    });
   }
 
-  // Stage n sends bucket n to its owners and, in place, an earlier bucket's result back. All ranks
-  // go through the stages in order, so their transfers match. Returns whether all have started.
-  bool start_stages() {
-    const std::size_t ahead = options_.in_place ? std::min(kBucketsAhead, buckets_.size()) : 0;
-    for (; stage_ < buckets_.size() + ahead; ++stage_) {
-      const bool sends = stage_ < buckets_.size();
-      const bool answers = options_.in_place && stage_ >= ahead;
-      if (sends && !is_closed_by_host(stage_)) return false;
-      if (answers && !has_parts(stage_ - ahead)) return false;
-      if (sends && options_.in_place) receive_parts(roots_[stage_]);
-      if (sends) send_parts(stage_);
-      if (!answers) continue;
-      finish_for_host(roots_[stage_ - ahead]);
+  void send_closed_buckets() {
+    for (; sent_ < buckets_.size() && is_closed_by_host(sent_); ++sent_) {
+      send_parts(sent_);
       // They replace parts that their owners must have had in order to answer.
-      receive_results(stage_ - ahead);
-      send_result(stage_ - ahead);
+      if (way_back_) receive_results(sent_);
     }
-    return true;
+  }
+
+  // Returns whether it may have more to do at once.
+  bool answer_early() {
+    if (!way_back_) return false;
+    for (; answered_ < sent_ && has_parts(answered_); ++answered_) {
+      finish_for_host(roots_[answered_]);
+      send_result(answered_);
+    }
+    return way_back_->progress();
   }
 
   void keep_sending() {
-    if (options_.in_place) network_->progress();
-    start_stages();
-    network_->progress();
+    send_closed_buckets();
+    for (bool more = true; more;) {
+      const bool parts_moved = network_->progress();
+      more = answer_early() || parts_moved;
+    }
   }
 
   void receive_parts(const Root& root) {
@@ -402,13 +404,15 @@ class ExactSum final : public GradientSum, public SlicedSum, public InPlaceSum {
     return {result_ + slice.begin, slice.size};
   }
 
+  Network& results() const { return way_back_ ? *way_back_ : *network_; }
+
   void receive_results(std::size_t bucket) {
-    for (const int owner : traffic_.owners) network_->receive(result_of(bucket, owner), owner);
+    for (const int owner : traffic_.owners) results().receive(result_of(bucket, owner), owner);
   }
 
   void send_result(std::size_t bucket) {
     for (const int contact : traffic_.contacts) {
-      network_->send(result_of(bucket, place_.rank), contact);
+      results().send(result_of(bucket, place_.rank), contact);
     }
   }
 
@@ -430,10 +434,17 @@ class ExactSum final : public GradientSum, public SlicedSum, public InPlaceSum {
   std::span<const float> finish_in_place(const Poll& poll) {
     end_lanes(poll);
     if (network_) {
-      for (bool last = false; !last; awaited_ = stage_) {
-        last = start_stages();
-        network_->wait(poll);
+      send_closed_buckets();
+      network_->wait([&] {
+        answer_early();
+        if (poll) poll();
+      });
+      for (; answered_ < buckets_.size(); ++answered_) {
+        finish_for_host(roots_[answered_]);
+        if (!way_back_) receive_results(answered_);
+        send_result(answered_);
       }
+      results().wait(poll);
       for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
         for (const int owner : traffic_.owners) copy_to_neighbours(slice_in(bucket, owner));
       }
@@ -449,6 +460,7 @@ class ExactSum final : public GradientSum, public SlicedSum, public InPlaceSum {
   const HostLayout layout_;
   const std::shared_ptr<Workspace> workspace_;
   const std::unique_ptr<Network> network_;
+  const std::unique_ptr<Network> way_back_;
   const std::size_t local_rank_;
   const std::vector<Slice> buckets_;
   std::vector<Slice> own_slices_;
@@ -465,8 +477,8 @@ class ExactSum final : public GradientSum, public SlicedSum, public InPlaceSum {
 
   std::size_t next_turn_ = 0;
   std::size_t closed_ = 0;  // buckets, in this step
-  std::size_t stage_ = 0;
-  std::size_t awaited_ = 0;  // stages
+  std::size_t sent_ = 0;
+  std::size_t answered_ = 0;
   std::uint64_t closed_before_ = 0;
   bool in_step_ = false;
 };
@@ -478,9 +490,10 @@ std::size_t exact_sum_bytes(const GradientOptions& options, const Placement& pla
 }
 
 std::unique_ptr<GradientSum> make_exact_sum(const GradientOptions& options, Placement place,
-                                            HostMemory memory, std::unique_ptr<Network> network) {
+                                            HostMemory memory, std::unique_ptr<Network> network,
+                                            std::unique_ptr<Network> way_back) {
   return std::make_unique<ExactSum>(options, std::move(place), std::move(memory),
-                                    std::move(network));
+                                    std::move(network), std::move(way_back));
 }
 
 }  // namespace stepwell

@@ -138,7 +138,9 @@ std::unique_ptr<GradientSum> set_up_exact_sum(Communicator& group, const Gradien
     memory = HostMemory::make_private(exact_sum_bytes(options, place));
   }
   auto network = place.topology.hosts() > 1 ? group.make_network() : nullptr;
-  return make_exact_sum(options, std::move(place), std::move(memory), std::move(network));
+  auto way_back = network && options.in_place ? network->duplicate(poll) : nullptr;
+  return make_exact_sum(options, std::move(place), std::move(memory), std::move(network),
+                        std::move(way_back));
 }
 
 }  // namespace stepwell

@@ -10,9 +10,8 @@ namespace {
 
 constexpr std::size_t kSliceAlignment = 32;  // a cache line even of 16-bit elements
 
-// Shorter messages leave a link idle, and more buckets cut the optimizer's state into more pieces.
+// Shorter messages leave a link idle.
 constexpr std::size_t kLeastSliceOfBucket = 256 * kKiB / sizeof(float);
-constexpr std::size_t kMostBuckets = 16;
 
 }  // namespace
 
@@ -47,9 +46,9 @@ int Topology::contact(int host, int owner) const {
   return members[position_of_[owner] % members.size()];
 }
 
-std::vector<Slice> cut_into_buckets(std::size_t count, const Topology& topology) {
+std::vector<Slice> cut_into_buckets(std::size_t count, const Topology& topology, std::size_t most) {
   const std::size_t affordable = count / (kLeastSliceOfBucket * topology.ranks());
-  const std::size_t most = topology.hosts() == 1 ? 1 : kMostBuckets;
+  if (topology.hosts() == 1) most = 1;
   const auto number = static_cast<int>(std::clamp<std::size_t>(affordable, 1, most));
   std::vector<Slice> buckets;
   for (int bucket = number; bucket-- > 0;) buckets.push_back(slice_of(count, number, bucket));

@@ -45,7 +45,8 @@ class Topology {
 
 // The parts of a gradient that leave a host one by one, last first, as the backward pass finishes
 // them. A job on one host has nothing to overlap, and one bucket.
-[[nodiscard]] std::vector<Slice> cut_into_buckets(std::size_t count, const Topology& topology);
+[[nodiscard]] std::vector<Slice> cut_into_buckets(std::size_t count, const Topology& topology,
+                                                  std::size_t most);
 
 // One rank's traffic for one split. Between two ranks, subtrees travel in lane order.
 struct SumPlan {

@@ -22,8 +22,11 @@ class Network {
   // Until all that were started are done.
   virtual void wait(const Poll& poll) = 0;
 
-  // Gives what the library has buffered a chance to leave.
-  virtual void progress() = 0;
+  // Moves what can be moved without waiting. True if another call may move more.
+  virtual bool progress() = 0;
+
+  // A collective. Another network between the same ranks, or null if there can be none.
+  [[nodiscard]] virtual std::unique_ptr<Network> duplicate(const Poll& poll) = 0;
 
   // Whether `progress` has seen this receive end. Some networks never tell before a `wait`.
   [[nodiscard]] virtual bool has_received(std::span<const float> room, int from) const = 0;
@@ -56,10 +59,11 @@ void check_ranks_agree(const GradientOptions& options, const Gather& gather);
 // The size of the HostMemory that an exact sum needs.
 [[nodiscard]] std::size_t exact_sum_bytes(const GradientOptions& options, const Placement& place);
 
-// The ranks of a host pass the same `memory`. `network` may be null if there is one host.
-[[nodiscard]] std::unique_ptr<GradientSum> make_exact_sum(const GradientOptions& options,
-                                                          Placement place, HostMemory memory,
-                                                          std::unique_ptr<Network> network);
+// The ranks of a host pass the same `memory`. `network` may be null if there is one host. With its
+// duplicate as `way_back`, the results of a sum in place leave early too.
+[[nodiscard]] std::unique_ptr<GradientSum> make_exact_sum(
+    const GradientOptions& options, Placement place, HostMemory memory,
+    std::unique_ptr<Network> network, std::unique_ptr<Network> way_back = nullptr);
 
 // `network` may be null if there is one rank.
 [[nodiscard]] std::unique_ptr<GradientSum> make_fast_sum(const GradientOptions& options,
