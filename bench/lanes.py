@@ -8,22 +8,22 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from cluster import ONE_HOST, mpirun, results
-from comparison import HEADER, Comparison
+from comparison import HEADER, Comparison, Comparisons
 
 HERE = Path(__file__).resolve().parent
 ROUNDS = 20
-MEMORY_STEPS = 6
+MEMORY_STEPS = 4
 # Each is the model, its micro-batches, and the advantage that is asked for on one host.
 WORK = (("transformer", 2, 1.05), ("transformer", 8, 1.0), ("resnet", 2, 1.0))
 NAMES = {"transformer": "Transformer", "resnet": "ResNet"}
-DDP_ON_ONE_HOST = ("ddp-25-none", "ddp-4-none", "ddp-4-zero")
-DDP_ON_HOSTS = ("ddp-4-none", "ddp-4-zero", "ddp-1-none")
-Comparisons = Iterator[Comparison]
+OURS = {"lanes": "", "lanes-direct": ", direct", "lanes-direct-shared": ", direct and shared"}
+DDP_ON_ONE_HOST = ("ddp-25-none", "ddp-4-zero")
+DDP_ON_HOSTS = ("ddp-1-none", "ddp-1-zero", "ddp-4-none")
 
 
 class Paired(Comparison):
@@ -40,31 +40,38 @@ def job(launcher: Sequence[object], model: str, count: int, *rest: object) -> An
         return results(*launcher, sys.executable, script, model, count, folder, *rest)[0]
 
 
-def speed(launcher: Sequence[object], model: str, count: int, ddp: Sequence[str]) -> Comparison:
-    times = job(launcher, model, count, "speed", ROUNDS, "lanes", *ddp)
-    work = f"{NAMES[model]}, {count} micro-batches"
-    rows = (Paired(work, "ms", times["lanes"], "DDP", times[name]) for name in ddp)
-    return min(rows, key=lambda row: row.advantage)
+def speed(
+    launcher: Sequence[object],
+    model: str,
+    count: int,
+    ddp: Sequence[str],
+    target: float,
+    where: str,
+) -> Comparisons:
+    ours = ("lanes", "lanes-direct")
+    times = job(launcher, model, count, "speed", ROUNDS, *ours, *ddp)
+    for name in ours:
+        work = f"{NAMES[model]}, {count} micro-batches{where}{OURS[name]}"
+        rows = (Paired(work, "ms", times[name], "DDP", times[one], target) for one in ddp)
+        yield min(rows, key=lambda row: row.advantage)
 
 
 def one_host() -> Comparisons:
     for model, count, target in WORK:
-        row = speed(mpirun(2), model, count, DDP_ON_ONE_HOST)
-        row.target = target
-        yield row
-    times = job(mpirun(2), "transformer", 2, "speed", ROUNDS, "lanes-shared", "lanes")
-    work = "Transformer, 2 micro-batches, shared optimizer"
-    yield Paired(work, "ms", times["lanes-shared"], "not shared", times["lanes"])
+        yield from speed(mpirun(2), model, count, DDP_ON_ONE_HOST, target, "")
+    times = job(mpirun(2), "transformer", 2, "speed", ROUNDS, "lanes", "lanes-shared", "unsummed")
+    work = "Transformer, 2 micro-batches"
+    yield Paired(work, "ms", times["lanes"], "no sum at all", times["unsummed"])
+    yield Paired(f"{work}, shared", "ms", times["lanes-shared"], "not shared", times["lanes"])
 
 
 def hosts() -> Comparisons:
     if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
         print("hosts: skipped, as it needs the right to make namespaces", file=sys.stderr)
         return
+    launcher = [HERE / "on_hosts.sh", 2, "1gbit"]
     for model, count, _ in WORK:
-        row = speed([HERE / "on_hosts.sh", 2, "1gbit"], model, count, DDP_ON_HOSTS)
-        row.work, row.target = f"{row.work}, 2 hosts", 1
-        yield row
+        yield from speed(launcher, model, count, DDP_ON_HOSTS, 1, ", 2 hosts")
 
 
 def memory() -> Comparisons:
@@ -72,12 +79,10 @@ def memory() -> Comparisons:
         return float(job(mpirun(2), model, count, "memory", MEMORY_STEPS, name)["peak"])
 
     for model, count, _ in WORK:
-        work = f"{NAMES[model]}, {count} micro-batches"
         ddp = [min(peak(model, count, name) for name in ("ddp-4-none", "ddp-4-zero"))]
-        yield Comparison(work, "MiB", [peak(model, count, "lanes")], "DDP", ddp, 1 / 1.05)
-        if (model, count) == ("transformer", 2):
-            shared = [peak(model, count, "lanes-shared")]
-            yield Comparison(f"{work}, shared optimizer", "MiB", shared, "DDP", ddp)
+        for name, options in OURS.items():
+            work = f"{NAMES[model]}, {count} micro-batches{options}"
+            yield Comparison(work, "MiB", [peak(model, count, name)], "DDP", ddp, 1 / 1.05)
 
 
 def main() -> None:

@@ -20,14 +20,22 @@ def bytes_sent():
     return int(Path("/proc/self/net/dev").read_text().partition("eth0:")[2].split()[8])
 
 
+def all_has_left():
+    tables = (Path("/proc/self/net", name) for name in ("tcp", "tcp6"))
+    rows = [row for table in tables if table.exists() for row in table.read_text().splitlines()[1:]]
+    return all(row.split()[4].startswith("00000000:") for row in rows)
+
+
 def most_sent_in_a_lane(folder, name):
     kind, *options = name.split("+")
     loop, sent = LOOPS[kind], [0]
 
-    def watched(*arguments):
+    def watched(model, lane, step):
+        is_last = lane.index == LANES - 1
+        wait_until(lambda: not is_last or all_has_left(), "the last step's results to leave")
         before = bytes_sent()
-        loop(*arguments)
-        sent.append(bytes_sent() - before)
+        loop(model, lane, step)
+        sent.append(bytes_sent() - before if is_last else 0)
 
     LOOPS[kind] = watched
     found = train(f"{folder}/{name}", kind, LANES, WIDTH, **dict.fromkeys(options, 1))
