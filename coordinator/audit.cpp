@@ -8,6 +8,13 @@
 
 namespace stepwell {
 
+constexpr std::string_view kEarlierAreSuspect =
+    "The step is discarded, but earlier ones are suspect";
+
+bool is_failed_audit(std::string_view message) {
+  return message.find(kEarlierAreSuspect) != std::string_view::npos;
+}
+
 std::optional<Audit> Audit::plan(std::int64_t turn, const std::vector<int>& split,
                                  const std::vector<Workplace>& ranks) {
   const auto size = std::ssize(ranks);
@@ -46,10 +53,9 @@ Problem judge_audit(const Audit& audit, const AuditResults& results, const Roste
     std::ranges::sort(culprits);
     return Problem{
         ErrorCode::kRankFailed,
-        fmt::format("{}. The step is discarded, but earlier ones are suspect, and so are "
-                    "their checkpoints: check the hardware, and roll back to before it "
-                    "went wrong",
-                    finding),
+        fmt::format("{}. {}, and so are their checkpoints: check the hardware, and roll back to "
+                    "before it went wrong",
+                    finding, kEarlierAreSuspect),
         std::move(culprits)};
   };
   const auto wrong = [&](int rank, std::string_view evidence) {

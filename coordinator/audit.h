@@ -38,4 +38,7 @@ struct AuditResults {
 [[nodiscard]] Problem judge_audit(const Audit& audit, const AuditResults& results,
                                   const Roster& roster, std::int64_t step);
 
+// Of a failure's message: whether it is one of those, with culprits.
+[[nodiscard]] bool is_failed_audit(std::string_view message);
+
 }  // namespace stepwell

@@ -59,6 +59,7 @@ void Generation::start(const Succession& succession, const std::function<void()>
     const memory::Note note = inheritance_ ? inheritance_->note() : memory::Note{};
     lasting_.save_began = link_.env().clock->now() - note.unsaved;
     lasting_.saved_step = note.saved_step;
+    memory::set_from_bits(lasting_.extras.metrics, note.metrics);
     owes_save_ = note.saved_step > opened.start.resumed_step.value_or(0);
     if (owes_save_ && link_.rank() == 0) {
       link_.env().log.info("the save of step {} was cut short, so the next step is saved",
@@ -158,6 +159,7 @@ void Generation::snapshot_into_memory(bool due) {
     if (!due) return;
     plan_saves_late(prepare);
     memory::Note note{lasting_.saved_step, link_.env().clock->now() - lasting_.save_began};
+    if (link_.rank() == 0) note.metrics = memory::bits_of(lasting_.extras.metrics);
     if (recorder_) note.set_points(recorder_->unstored_points());
     snapshots_->take({lasting_.step, owner_}, prepare, note);
   };

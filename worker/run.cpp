@@ -152,6 +152,7 @@ std::optional<std::string> Run::metadata(const std::string& key) const {
 
 void Run::set_metric(const std::string& name, double value) {
   check_text("a metric's name", name, kMaxKeyBytes);
+  if (impl_->regrouper) impl_->regrouper->news().metrics[name] = value;
   impl_->lasting.extras.metrics[name] = value;
 }
 

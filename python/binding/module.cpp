@@ -14,6 +14,7 @@
 #include "transport/control/interfaces.h"
 #include "transport/launch_calls.h"
 #include "worker/inspection/python_stacks.h"
+#include "worker/launcher.h"
 
 namespace stepwell::python {
 namespace {
@@ -87,6 +88,9 @@ void bind_all(nb::module_& module) {
   module.def("parse_length", &parse_length);
   module.def("exit_status", [](int code) { return exit_status(static_cast<ErrorCode>(code)); });
   module.def("warn", [](std::string_view text) { Logger().write(LogLevel::kWarning, text); });
+  module.def("tell_launch_of_refusal", [](std::string_view text) {
+    LaunchEvents({}).failed({ErrorCode::kInvalid, std::string(text)}, {});
+  });
   module.def("interfaces", [] {
     nb::list names;
     for (const InterfaceAddress& it : interface_addresses())

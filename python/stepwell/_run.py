@@ -28,6 +28,7 @@ from ._options import (
     plain_config,
     whole,
 )
+from ._streams import Streams
 from ._subsets import Subset
 from ._tracker import Tracker, check_name
 
@@ -281,6 +282,11 @@ class Run:
             raise InvalidError("track the Batches of the lanes, as in run.track(data=batches)")
         if self._options["elastic"]:
             _group.refuse_own_collectives()
+            if any(isinstance(value, Streams) for value in values):
+                raise InvalidError(
+                    "a stepwell.Streams cannot be elastic, as a lost rank takes its place in the "
+                    "data with it; use stepwell.Batches, or `in_memory` in place of `elastic`"
+                )
         by_epochs = any(length and length.epochs for length in (self._every, self._in_memory))
         if by_epochs and len(batches) != 1:
             raise InvalidError(
@@ -406,6 +412,9 @@ class Run:
                 # A dead rank shows first as a broken connection in someone else's library.
                 if text not in str(failure):
                     error.add_note(f"The job had already failed: {failure}")
+            elif isinstance(error, InvalidError) and not self._core and not self._finished:
+                # Python exits with 1, which is worth a restart.
+                _core.tell_launch_of_refusal(_errors.describe(error)[1])
         finally:
             self._close()
 

@@ -45,12 +45,13 @@ def test_a_program_that_cannot_repeat_itself_trains_on_unaudited(job):
     assert process.stderr.count("cannot repeat its own result") == 1
 
 
-def test_an_elastic_job_goes_on_without_the_rank(job, tmp_path):
+def test_an_elastic_job_goes_on_without_the_rank(job, stepwell, location, tmp_path):
     # Its first lane is the audited one at step 1.
-    arguments = ["elastic=1", "audit=1", "wrong_once@1=1", f"once={tmp_path}/once"]
+    arguments = ["elastic=1", "audit=1", "wrong_once@1=1", "die@1=9", f"once={tmp_path}/once"]
     process = job.run(1, *arguments, wrapper=launch(3))
     assert "its second try differs" in process.stderr
     assert "going on from step 1 with 2 ranks" in process.stderr
+    assert "earlier ones are suspect" in stepwell.status(location)["explanation"]
     job.assert_undisturbed(process)
 
 

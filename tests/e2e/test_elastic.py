@@ -153,9 +153,36 @@ def test_a_loop_can_be_left_at_the_step_of_a_join(start, job, location):
 
 
 def test_what_only_rank_0_has_set_outlives_it(start, stepwell, location):
-    start(2, "note@0=3", "die@0=7", "every=0").wait()
+    start(2, "note@0=3", "score@0=4", "die@0=7", "every=0").wait()
     (manifest,) = Path(location).glob("steps/*/manifest.json")
     assert json.loads(manifest.read_text())["metadata"] == {"note": "rank 0's"}
+    assert stepwell.status(location)["latest"]["metrics"] == {"loss": 0.25}
+
+
+def test_the_silence_of_a_frozen_rank_0_is_a_stall(start, job, stepwell, location):
+    start(2, "every=0", "freeze@0=5", "timeouts.rank=4 s").wait()
+    causes = stepwell.status(location)["ledger"]["causes"]
+    assert causes["stalls"]["seconds"] > 2.5
+
+
+@needs_python
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("run = stepwell.Run('run')", "this run is not elastic"),
+        ("run = stepwell.Run('run', elastic=True)", "must train by lanes"),
+        (
+            "run = stepwell.Run('run', elastic=True); "
+            "run.track(data=stepwell.Streams(lambda shard: iter([shard]), count=2))",
+            "Streams cannot be elastic",
+        ),
+    ],
+)
+def test_a_python_program_that_is_refused_is_not_restarted(processes, setting, words):
+    script = f"import numpy, stepwell; {setting}; run.track(model=numpy.ones(1)); run.restore()"
+    process = processes.start(*launch(2), sys.executable, "-c", script, env=ENVIRONMENT).wait(2)
+    assert words in process.stderr
+    assert "restart 1" not in process.stderr
 
 
 def kill_members(process, kills, seed):

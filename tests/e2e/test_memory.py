@@ -65,6 +65,11 @@ def stop(launched):
     return launched.wait(75)
 
 
+def test_a_metric_that_was_set_before_a_snapshot_reaches_the_checkpoint(launch, stepwell, location):
+    assert resumed_steps(launch("steps=20", on=["score@0=5 die@0=12", ""]).wait())[0] > 5
+    assert stepwell.status(location)["latest"]["metrics"] == {"loss": 0.25}
+
+
 def test_restarts_go_on_from_memory_and_publish_nothing(launch, job, stepwell, location, tmp_path):
     deaths = [f"die@{n % 2}={10 * (n + 1)} mark={n}" for n in range(5)]
     launched = launch("steps=60", on=[*deaths, "mark=5"]).wait()

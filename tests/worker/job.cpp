@@ -91,6 +91,7 @@ void misbehave(Run& run, const Arguments& arguments, std::vector<float>& weights
   if (now("die")) std::raise(SIGKILL);
   if (now("freeze")) std::raise(SIGSTOP);
   if (now("note")) run.set_metadata("note", "rank 0's");
+  if (now("score")) run.set_metric("loss", 0.25);
   if (now("hang")) pause();
   if (now("stick")) std::this_thread::sleep_for(std::chrono::hours(1));
   if (now("declare")) run.long_work("its validation", arguments.time("limit"), pause);

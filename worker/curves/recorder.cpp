@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "coordinator/audit.h"
 #include "storage/run/curves/score_curves.h"
 #include "storage/run/curves/training_curves.h"
 
@@ -228,7 +229,8 @@ Recorder::Recorder(std::shared_ptr<Store> store, Env env, Past past, const RunSt
                              .ranks = run.claim->ranks,
                              .end = RunHistory::Job::End::kRunning},
                      .steps = steps,
-                     .loading = age_of(run.claim->process)};
+                     .loading = age_of(run.claim->process),
+                     .written_every = write_interval(*shared_->store)};
   thread_.when_idle(write_interval(*shared_->store), [shared = shared_] {
     shared->write_curves(false);
     shared->write_record(false);
@@ -379,6 +381,7 @@ void Recorder::close(RunHistory::Job::End end, std::int64_t step, std::string er
     record.job.end = end;
     record.job.last_step = std::max(record.job.last_step, step);
     if (!error.empty()) record.last_error = error;
+    if (is_failed_audit(error)) record.failed_audit = error;
     record.job.error = std::move(error);
   }
   thread_.post([shared = shared_, done = std::move(done)] {

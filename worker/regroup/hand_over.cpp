@@ -6,6 +6,7 @@
 #include "base/page_buffer.h"
 #include "base/wire.h"
 #include "device/uploader.h"
+#include "worker/memory/note.h"
 #include "worker/saving/tensor_reader.h"
 
 namespace stepwell {
@@ -24,10 +25,12 @@ STEPWELL_WIRE_FIELDS(Handed, it.name, it.dtype, it.shape, it.in_model, it.aliase
 struct SpreadExtras {
   Settings metadata;
   Settings side_files;
+  memory::MetricBits metrics;
   Duration job_age{0};
   Duration since_save{0};
 };
-STEPWELL_WIRE_FIELDS(SpreadExtras, it.metadata, it.side_files, it.job_age, it.since_save)
+STEPWELL_WIRE_FIELDS(SpreadExtras, it.metadata, it.side_files, it.metrics, it.job_age,
+                     it.since_save)
 
 namespace {
 
@@ -220,14 +223,16 @@ void spread_extras(Links& links, const CheckpointExtras& news, LastingState& las
   const Instant now = std::chrono::steady_clock::now();
   std::string message;
   if (links.rank == 0) {
-    message = wire::encode(SpreadExtras{news.metadata, news.side_files, now - lasting.job_began,
-                                        now - lasting.save_began});
+    message =
+        wire::encode(SpreadExtras{news.metadata, news.side_files, memory::bits_of(news.metrics),
+                                  now - lasting.job_began, now - lasting.save_began});
   }
   links.broadcast(message, poll);
   if (links.rank == 0) return;
   auto spread = decoded<SpreadExtras>(message);
   for (auto& [key, value] : spread.metadata) lasting.extras.metadata[key] = std::move(value);
   for (auto& [name, bytes] : spread.side_files) lasting.extras.side_files[name] = std::move(bytes);
+  memory::set_from_bits(lasting.extras.metrics, spread.metrics);
   lasting.job_began = now - spread.job_age;
   lasting.save_began = now - spread.since_save;
 }

@@ -301,7 +301,8 @@ void Regrouper::agree_on_sum() {
 
   const std::optional<Duration> wanted = launch_->regroup_wanted_for();
   const bool now = wanted && (*wanted > kRegroupPatience || !lasting_.mailbox.with(&Rank::saving));
-  const bool has_news = group_.rank() == 0 && !(news_.metadata.empty() && news_.side_files.empty());
+  const bool has_news = group_.rank() == 0 && !(news_.metadata.empty() &&
+                                                news_.side_files.empty() && news_.metrics.empty());
   RankLink& link = generation_->link();
   const Poll poll = poll_of(link);
   const Doing meeting(lasting_.mailbox, Activity::kMeeting, "the gradient sum");
@@ -388,7 +389,10 @@ Error Regrouper::fail(const Error& error, bool blame_this_rank) {
   Error failure = generation_ ? generation_->fail(error, blame_this_rank) : error;
   // A rank's loss may have ended the generation first.
   if (lasting_.regroups_after(failure.code())) failure = error;
-  if (planned_ && !outcome_) launch_->send(to_launch::Failed{{failure.code(), failure.what()}});
+  const Problem problem{failure.code(), failure.what()};
+  if (planned_ && !outcome_) launch_->send(to_launch::Failed{problem});
+  if (!launch_ && error.code() == ErrorCode::kInvalid)
+    LaunchEvents(lasting_.options).failed(problem, {});
   training_ = false;
   return failure_.emplace(std::move(failure));
 }

@@ -44,6 +44,7 @@ JobRecord decode_job(const Fields& in) {
                    .time = {in.milliseconds("total_ms"), in.milliseconds("saves_ms"),
                             in.milliseconds("restarts_ms"), in.integer("restarts")},
                    .last_error = in.text("last_error"),
+                   .failed_audit = in.text("failed_audit"),
                    .has_own_ledger = in.has("ledger")};
   if (record.has_own_ledger) record.ledger = decode_ledger(in.object("ledger"));
   for (const Json& item : in.array("stalls")) record.stalls.push_back(decode_stall(Fields(item)));
@@ -98,11 +99,14 @@ void inherit_after_regroup(JobRecord& record, const JobRecord& earlier) {
   const Ledger own = std::exchange(record.ledger, earlier.ledger);
   Ledger& all = record.ledger;
   const Duration gap = time_between(earlier.job.last_seen_unix_ms, record.job.began_unix_ms);
-  // A master that was lost had trained on since its last record.
+  // A master that was lost had trained on, but not until its next record was due.
   const bool trained_on = record.job.first_step > earlier.job.last_step + 1;
-  const Spent between = Spent::by(earlier.job.ranks, gap);
+  const Spent between = Spent::by(earlier.job.ranks, std::min(gap, record.written_every));
+  const Spent silence = Spent::by(earlier.job.ranks, gap - between.time);
   all[trained_on ? Cause::kTraining : Cause::kStartUp] += between;
+  all[Cause::kStalls] += silence;
   Spent lost = own[Cause::kStartUp];
+  lost += silence;
   if (!trained_on) lost += between;
   all.charge(record.lost_hosts, lost);
   for (const std::string& host : record.lost_hosts) ++all.hosts[host].failures;
@@ -168,6 +172,8 @@ void write_job_record(Store& store, const JobName& name, const JobRecord& record
   if (record.training_unix_ms) out["training_ms"] = *record.training_unix_ms;
   out["time_ms"] = job.last_seen_unix_ms;
   out["first_step"] = job.first_step;
+  if (!record.failed_audit.empty())
+    out["failed_audit"] = record.failed_audit.substr(0, kMaxErrorBytes);
   if (job.from_memory) out["from_memory"] = true;
   if (!job.regroup.empty()) out["regroup"] = job.regroup.substr(0, kMaxErrorBytes);
   if (record.regroup_count > 0) out["regroup_count"] = record.regroup_count;
@@ -295,6 +301,7 @@ void inherit(JobRecord& record, const JobRecord& earlier, const LatestSave& late
   }
   regrouped ? inherit_after_regroup(record, earlier) : inherit_ledger(record, earlier, latest);
 
+  if (!earlier.failed_audit.empty()) record.failed_audit = earlier.failed_audit;
   if (record.metrics.empty()) record.metrics = earlier.metrics;
   if (!earlier.stalls.empty() && record.stalls.size() < kMaxStallsInRecord) {
     record.stalls.insert(record.stalls.begin(), earlier.stalls.back());

@@ -27,6 +27,7 @@ struct JobRecord {
   std::int64_t steps = 0;
   std::optional<std::int64_t> training_unix_ms;  // when its start-up was over
   Duration loading{0};                           // its process's age at the claim; not stored
+  Duration written_every{0};                     // not stored
   Metrics metrics;
   std::vector<RunStatus::Slow> slow;
   std::vector<std::string> blamed;      // the hosts that ended it, or would have if it was killed
@@ -35,6 +36,7 @@ struct JobRecord {
   // These cover the jobs before it too.
   RunStatus::Time time;
   std::string last_error;
+  std::string failed_audit;  // the first
   Ledger ledger;
   bool has_own_ledger = true;            // false from a release that kept none
   std::vector<RunStatus::Stall> stalls;  // its own last few, after the last of an earlier job

@@ -110,6 +110,9 @@ RunStatus Reading::status() {
       status.explanation +=
           fmt::format(" (this job went on from memory at step {})", record->job.first_step);
     }
+    if (!record->failed_audit.empty()) {
+      status.explanation += ". An audit of this run has failed: " + record->failed_audit;
+    }
     if (!status.steps && record->steps > 0) status.steps = record->steps;
     if (status.metrics.empty()) status.metrics = std::move(record->metrics);
     if (status.last_error.empty()) status.last_error = std::move(record->last_error);
