@@ -11,7 +11,7 @@ namespace stepwell {
 namespace {
 
 constexpr const char* kPtx =
-#include "kernels.ptx.inc"
+#include <device/kernels.ptx.inc>
     ;
 
 struct LoadedKernels {

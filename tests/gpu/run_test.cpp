@@ -326,7 +326,8 @@ TEST_F(GpuRun, TheStreamOfEachThreadIsTheCallersOwn) {
   EXPECT_EQ(saved("weight", 1, "1"), Values{2});
 }
 
-TEST_F(StandInRun, ASaveInsideAGraphsCaptureIsRefused) {
+TEST_F(StandInRun, ASaveInsideAGraphsCaptureIsRefusedAtOnce) {
+  options.timeouts.rank = std::chrono::hours(1);  // waiting for the save would outlast the test
   EXPECT_TRUE(throws(ErrorCode::kInvalid, {"being captured into a CUDA graph"}, [&] {
     job(1, [&](Run& run, int) {
       Caller caller(gpu_for(0));

@@ -145,8 +145,18 @@ void Saver::start_save(const std::function<CheckpointExtras()>& prepare) {
 
 void Saver::snapshot_and_write(const Rank::Save& save, CheckpointExtras extras) {
   const auto& [number, id] = save.begun;
-  capturer_.follow_changes();
-  Capturer::Write write = capturer_.capture(number, id, save.writer);
+  Capturer::Write write;
+  try {
+    capturer_.follow_changes();
+    write = capturer_.capture(number, id, save.writer);
+  } catch (...) {
+    // Or the master would keep the failed job alive for shards that never come.
+    if (!link_.mailbox().failed()) {
+      link_.report()({.number = save.begun.number, .problem = current_problem(), .fatal = true},
+                     {});
+    }
+    throw;
+  }
   if (destination_.recorder) destination_.recorder->log_saved(id.step, extras.metrics);
   shard_thread_.post([write = std::move(write), recorder = destination_.recorder,
                       store = destination_.store, report = link_.report(), save,
