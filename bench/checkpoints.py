@@ -9,8 +9,6 @@ from comparison import Comparison, Comparisons, milliseconds
 
 # Saves are short, and vary more than training does.
 SAVE_REPEATS = 9
-# Unbound on two cores, one rank's background work would count towards the other's pause.
-OWN_CORES = "core"
 
 
 def best_of(figures: dict[str, list[float]], prefix: str) -> list[float]:
@@ -71,7 +69,7 @@ def beside_peers(
 
 
 def fsdp(build: Path, scratch: Path) -> Comparisons:
-    saves, resumes = job(2, "fsdp", scratch, 1, SAVE_REPEATS, binding=OWN_CORES)
+    saves, resumes = job(2, "fsdp", scratch, 1, SAVE_REPEATS)
     for work, figures, target in (
         ("Pause for FSDP2", saves["pause"], 7),
         ("Publishing FSDP2", saves["save"], 1),
@@ -97,7 +95,8 @@ def jax(build: Path, scratch: Path) -> Comparisons:
 
 
 def stall(build: Path, scratch: Path) -> Comparisons:
-    (figures,) = job(2, "train_and_save", scratch, SAVE_REPEATS, binding=OWN_CORES)
+    # Unbound, one rank's background work would count towards the other's pause.
+    (figures,) = job(2, "train_and_save", scratch, SAVE_REPEATS, binding="core")
     for work, figure, name, target in (
         ("Pause for 1 GiB with overlap", "pause", "stepwell, overlap", 20),
         ("Training lost to 1 GiB", "lost", "stepwell", 2),

@@ -37,13 +37,13 @@ def mpirun(ranks: int, binding: str = "none") -> list[str]:
 
 
 def results(*command: object) -> list[Any]:
-    """The lines of JSON that a command prints."""
+    """The JSON objects that a command prints, one a line. JAX's gloo prints lines of its own."""
     done = subprocess.run(
         [str(word) for word in command], capture_output=True, text=True, timeout=DEADLINE
     )
     if done.returncode != 0:
         sys.exit(f"{command} failed:\n{done.stderr}")
-    return [json.loads(line) for line in done.stdout.splitlines()]
+    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
 
 
 def job(ranks: int, name: str, *arguments: object, binding: str = "none") -> list[Any]:
