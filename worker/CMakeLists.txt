@@ -1,4 +1,5 @@
-stepwell_library(worker PUBLIC stepwell_storage stepwell_transport stepwell_coordinator)
+# Before glibc 2.34, timers are in librt.
+stepwell_library(worker PUBLIC stepwell_storage stepwell_transport stepwell_coordinator PRIVATE rt)
 set_source_files_properties(saving/nan_scan.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 # What users link: the public headers alone, and none of this project's compiler options.
