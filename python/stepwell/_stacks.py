@@ -1,6 +1,7 @@
 """Lets the library read this process's Python stacks, to show where a rank hangs."""
 
 import _thread
+import ctypes
 import faulthandler
 import functools
 import os
@@ -19,12 +20,21 @@ _MOST_BYTES = 200_000  # what one message on a socket can hold
 def offer(_process: int) -> None:
     """Once in each process, since a forked child has no thread that answers."""
     ours, theirs = (end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET))
-    file = os.memfd_create("stepwell-stacks")
+    file = _file_in_memory()
     free = range(signal.SIGRTMAX - 4, signal.SIGRTMIN, -1)
     number = next(number for number in free if signal.getsignal(number) == signal.SIG_DFL)
     faulthandler.register(number, file, all_threads=True)
     _thread.start_new_thread(_answer, (ours, _thread.get_ident()))
     _core.offer_python_stacks(theirs, number, file)
+
+
+def _file_in_memory() -> int:
+    """A Python built for an old glibc, such as conda's, has no os.memfd_create."""
+    close_on_exec = 1
+    file: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"stepwell-stacks", close_on_exec)
+    if file < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return file
 
 
 def _answer(channel: int, first: int) -> None:
