@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.types import _Stateful
+from lightning.pytorch.loops import fetchers
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from . import _core
@@ -346,6 +347,7 @@ class _Streamed(_Loader):
 
     def __init__(self, loader: StreamsLoader, loop: Any) -> None:
         super().__init__(loader, False, lambda: None)
+        require(fetchers._PrefetchDataFetcher(), "prefetch_batches")
         self._loop = loop
 
     def __iter__(self) -> Iterator[Any]:

@@ -217,7 +217,8 @@ def _limits(trainer: Any) -> list[int]:
 
 
 def _has_stopped_early(trainer: Any) -> bool:
-    reasons = (one.stopping_reason_message for one in trainer.early_stopping_callbacks)
+    callbacks = trainer.early_stopping_callbacks
+    reasons = (getattr(one, "stopping_reason_message", one.stopped_epoch) for one in callbacks)
     return trainer.should_stop and any(reasons)
 
 

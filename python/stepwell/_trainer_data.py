@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import transformers
 
 from ._accelerate_data import workers_draw
-from ._errors import InvalidError
+from ._errors import InvalidError, UnsupportedError
 from ._objects import GlobalGenerators
 from ._streams import Batched, Streams, reading_of
 
@@ -18,6 +19,12 @@ def streams_of(trainer: Any) -> Streams | None:
     if not isinstance(data, Streams):
         return None
     data._reading.require_endless("a Trainer")
+    for name in "_get_dataloader", "_get_collator_with_removed_columns":
+        if not hasattr(transformers.Trainer, name):
+            raise UnsupportedError(
+                f"the Trainer of Transformers {transformers.__version__} has no {name}, which "
+                "stepwell relies on for a Streams; install Transformers 5.27"
+            )
     return data
 
 
