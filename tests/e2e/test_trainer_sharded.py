@@ -293,7 +293,8 @@ def example(location, mode):
     sharding = ["--use_cpu", "--fsdp"] if mode == "fsdp2" else ["--deepspeed=zero.json"]
     return [
         *(SCRIPTS / "accelerate_on_cpus.py", mode, ROOT / "examples/trl_sft.py", *sharding),
-        *(f"--run={location}", "--text=text", "--model=base", "--max_steps=3", "--bf16=false"),
+        f"--location={location}",
+        *("--text=text", "--model=base", "--max_steps=3", "--bf16=false"),
     ]
 
 
