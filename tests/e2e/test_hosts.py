@@ -194,6 +194,6 @@ def test_a_host_whose_gpu_is_not_ready_gives_way_to_a_spare(
 ):
     environment |= gpu_variables(tmp_path)
     cluster.set_profile("n2", "export STAND_IN_FAIL=cuInit:1:802")
-    job = launch("device=cuda", options=["-n", 2]).wait()
+    job = launch("device=cuda", "transport=mpi", options=["-n", 2]).wait()
     assert "leaving out n2" in job.stderr and "nvidia-fabricmanager" in job.stderr
     assert stepwell.ls(location)[-1]["ranks"] == 2
