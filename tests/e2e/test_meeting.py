@@ -131,7 +131,7 @@ def test_a_stray_process_is_turned_away_and_the_job_goes_on(rank, tmp_path):
 def test_a_rank_that_ends_between_two_runs_is_named_at_once(rank, lost):
     ranks = [rank(number, "sum kill" if number == lost else "sum sum") for number in (0, 1)]
     ranks.pop(lost).wait(KILLED)
-    error = ranks[0].wait(1, timeout=30).stderr
+    error = ranks[0].wait(1, timeout=20).stderr
     assert re.search(rf"rank {lost} \(\S+\) has ended|link between ranks . and {lost} broke", error)
 
 
