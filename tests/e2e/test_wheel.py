@@ -184,9 +184,11 @@ def test_the_wheel_builds_a_module_for_the_sites_mpi(processes, wheels, tmp_path
 def test_auditwheel_agrees_with_the_tag(processes, wheels, abi):
     tag = f"manylinux_2_28_{MACHINE}"
     (wheel,) = wheels.glob(f"stepwell-*-{abi}-{tag}.whl")
-    show = TOOLS / "bin/python", "-m", "auditwheel", "show", "--json", wheel
+    # With its default paths, it would go on to judge this machine's MPI.
+    show = TOOLS / "bin/python", "-m", "auditwheel", "show", "--json", "--ldpaths=", wheel
     report = json.loads(processes.run(*show, env={"PYTHONPATH": str(TOOLS / "pypi")}).stdout)
-    assert int(re.fullmatch(r"manylinux_2_(\d+)_.*", report["overall_tag"])[1]) <= 28
+    assert int(re.fullmatch(r"manylinux_2_(\d+)_.*", report["sym_tag"])[1]) <= 28
+    assert report["policy_upgrades"][tag] == {"libs_to_eliminate": ["libmpi.so.40"]}
 
 
 def test_a_wheel_has_its_licences_and_no_path_of_this_machine(wheels):
@@ -267,7 +269,8 @@ with stepwell.Run(sys.argv[1], every=1) as run:
         state.update({name: value @ value for name, value in state.items()})
         # Each throws in C++.
         pytest.raises(RuntimeError, torch.mm, torch.ones(2, 3), torch.ones(2, 3))
-        pytest.raises(jax.errors.JaxRuntimeError, jax.numpy.empty, 2**48)
+        with pytest.raises(jax.errors.JaxRuntimeError):
+            jax.numpy.ones(2**48).block_until_ready()
         pytest.raises(stepwell.InvalidError, stepwell.open, "nowhere://run")
 assert (state["torch"][0, 0], state["jax"][0, 0], run.published_step) == (256**3, 8**3, 2)
 ssl.create_default_context()
