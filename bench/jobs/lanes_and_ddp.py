@@ -152,13 +152,15 @@ def memory(step: Step, count: int) -> dict[str, float]:
     ranks = torch.zeros(dist.get_world_size(), dtype=torch.int64)
     ranks[dist.get_rank()] = os.getpid()
     dist.all_reduce(ranks)
-    files = [Path(f"/proc/{process}/smaps_rollup") for process in ranks.tolist()]
     done, sizes = threading.Event(), [0.0]
 
+    def mebibytes(file: str, field: str) -> list[float]:
+        text = "".join(Path(f"/proc/{process}/{file}").read_text() for process in ranks.tolist())
+        return [int(size) / 1024 for size in re.findall(rf"^{field}:\s+(\d+)", text, re.MULTILINE)]
+
     def watch() -> None:
-        while dist.get_rank() == 0 and not done.wait(0.01):
-            text = "".join(file.read_text() for file in files)
-            sizes.append(sum(map(int, re.findall(r"^Pss: +(\d+)", text, re.MULTILINE))) / 1024)
+        while dist.get_rank() == 0 and not done.wait(0.005):
+            sizes.append(sum(mebibytes("status", "RssAnon")))
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
@@ -166,7 +168,9 @@ def memory(step: Step, count: int) -> dict[str, float]:
         step()
     done.set()
     watcher.join()
-    return {"peak": max(sizes)}
+    shared = sum(mebibytes("smaps_rollup", "Pss_Shmem")) + max(mebibytes("status", "RssFile"))
+    dist.barrier()
+    return {"peak": max(sizes) + shared}
 
 
 def main() -> None:
