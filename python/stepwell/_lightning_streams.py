@@ -37,7 +37,7 @@ class StreamsPlace:
         self._places: ShardPlaces | None = None
         self._was_saved = False
         hooks.wrap(trainer.fit_loop._data_source, "dataloader", self._take_loader)
-        hooks.callback(lambda: self._places and self._places.close())
+        hooks.callback(lambda: self._places.close() if self._places else None)
 
     def _share(self) -> tuple[int, int]:
         sampling = self._trainer.distributed_sampler_kwargs or {}

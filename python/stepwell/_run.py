@@ -549,7 +549,7 @@ class Run:
 class LoneRun(Run):
     """For adapters whose processes each train a model of their own, also under a launcher."""
 
-    _find_ranks = staticmethod(lambda location=None: _core.Group.alone())
+    _find_ranks = staticmethod(lambda location=None, needs_all=False: _core.Group.alone())
 
 
 def _listed(values: Sequence[object]) -> Sequence[object]:
