@@ -98,7 +98,9 @@ def save_look_alikes(folder):
     a, b = mesh.get_coordinate()
     turned._local_tensor = wholes["other_order"].chunk(2)[b].chunk(2)[a]
     turned._spec.shard_order = (ShardOrderEntry(0, (1, 0)),)
-    add("several_boxes", 4, second, [_StridedShard(0, split_factor=2)])
+    strided = _StridedShard(0, split_factor=2)
+    add("one_box", 8, mesh, [strided, Shard(0)])
+    add("two_boxes", 8, mesh, [Shard(0), strided])
     with sw.Run(folder / "good") as run:
         run.track(model=model)
         run.save(1)
