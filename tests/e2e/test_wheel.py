@@ -41,8 +41,8 @@ with stepwell.Run(sys.argv[1], every=2) as run:
         weight += 1
 assert weight[0] == run.step
 try:
-    stepwell.open("nowhere")
-except stepwell.NotFoundError:
+    stepwell.open("nowhere://run")
+except stepwell.InvalidError:
     print("an error crossed from C++")
 """
 PRINT_MAPS = "print(open('/proc/self/maps').read())\n"
