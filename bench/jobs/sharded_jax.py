@@ -18,7 +18,7 @@ import savers
 import stepwell
 import stepwell.torch
 import torch.distributed as dist
-from jaxlib import _jax
+from jaxlib import _jax  # type: ignore[attr-defined,unused-ignore]
 from measuring import Turn, interleave, timed
 from save_and_load import saving
 
