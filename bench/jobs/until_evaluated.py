@@ -22,24 +22,29 @@ for checkpoint in stepwell.follow(sys.argv[1], "timer", timeout=60):
 """
 
 
+def last_published(folder: Path) -> float:
+    """To be asked at once, as a run renews its entries' times later on. An entry is written a
+    little before it becomes visible, which counts against stepwell."""
+    entries = sorted((folder / "log").glob("*.json"), reverse=True)
+    published = (one for one in entries if json.loads(one.read_text())["kind"] == "publish")
+    return next(published).stat().st_mtime
+
+
 def delays(folder: Path, evaluator: list[str]) -> list[float]:
     weights = np.zeros(DEMO_PARAMETERS, np.float32)
     with subprocess.Popen(evaluator, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
-        started = []
+        seconds = []
         with stepwell.Run(folder, every=None) as run:
             run.track(model={"weights": weights})
             for step in range(1, SAVES + 2):
                 weights += 1
                 run.save(step)
-                started.append(float(process.stdout.readline()))
+                seconds.append(float(process.stdout.readline()) - last_published(folder))
                 # So that saves do not fall in with the rhythm of polling.
                 time.sleep(random.uniform(0.05, 0.1))
         process.communicate(timeout=60)
-    # An entry is written a little before it becomes visible, which counts against stepwell.
-    entries = sorted((folder / "log").glob("*.json"))
-    written = [e.stat().st_mtime for e in entries if json.loads(e.read_text())["kind"] == "publish"]
-    return [start - write for start, write in zip(started, written, strict=True)][1:]
+    return seconds[1:]
 
 
 def main() -> None:
