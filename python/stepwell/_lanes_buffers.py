@@ -3,6 +3,8 @@
 import dataclasses
 import os
 import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +52,11 @@ class Slot:
     shape: torch.Size
     strides: tuple[int, ...]
     is_contiguous: bool
+
+    def on_gradient(self, hook: Callable[[torch.Tensor], None]) -> AbstractContextManager[object]:
+        parameter: Any = self.parameter  # which declares no types for this
+        handle: AbstractContextManager[object] = parameter.register_post_accumulate_grad_hook(hook)
+        return handle
 
     def fits(self, tensor: torch.Tensor) -> bool:
         return (

@@ -28,10 +28,10 @@ class _Gone(torch.Tensor):
         return cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         _refuse()
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return "<a gradient that has gone into its lane's sum>"
 
 
@@ -61,8 +61,7 @@ def direct_writes(
     with contextlib.ExitStack() as hooks:
         for number, slot in enumerate(layout.slots):
             if slot.parameter.requires_grad:
-                hook = functools.partial(arrive, number)
-                hooks.enter_context(slot.parameter.register_post_accumulate_grad_hook(hook))
+                hooks.enter_context(slot.on_gradient(functools.partial(arrive, number)))
         yield
     for number, (gone, its_weight) in taken.items():
         if layout.slots[number].parameter.grad is not gone or its_weight != weight():

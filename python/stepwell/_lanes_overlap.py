@@ -56,8 +56,7 @@ class EarlyWrites:
         with contextlib.ExitStack() as hooks:
             for number, slot in enumerate(slots):
                 if slot.parameter.requires_grad:
-                    hook = functools.partial(arrive, number)
-                    hooks.enter_context(slot.parameter.register_post_accumulate_grad_hook(hook))
+                    hooks.enter_context(slot.on_gradient(functools.partial(arrive, number)))
                 else:
                     arrive(number)
             yield

@@ -57,7 +57,9 @@ class SharedOptimizer:
 
     def start(self) -> None:
         """Once the run has all its objects."""
-        objects, optimizer = self._run._tracker.objects, self._optimizer
+        objects = self._run._tracker.objects
+        optimizer: Any = self._optimizer
+        uncompiled: Any = torch.compiler.disable
         own = [tracked for tracked in objects.values() if tracked.value is optimizer]
         if [(type(one), one.how.on_resize) for one in own] != [(Regrouped, None)]:
             raise InvalidError(
@@ -72,8 +74,8 @@ class SharedOptimizer:
         for hook in _hooks.pop(optimizer, ()):
             hook.remove()
         _hooks[optimizer] = [
-            optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
-            after := optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
+            optimizer.register_step_pre_hook(uncompiled(self._before_step)),
+            after := optimizer.register_step_post_hook(uncompiled(self._after_step)),
             optimizer.register_state_dict_pre_hook(self._before_state_dict),
         ]
         # The program's hooks are to see the real parameters, and all new weights.
