@@ -31,7 +31,7 @@ class _Gone(torch.Tensor):
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         _refuse()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override,unused-ignore]
         return "<a gradient that has gone into its lane's sum>"
 
 
