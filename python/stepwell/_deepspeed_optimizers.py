@@ -92,7 +92,8 @@ class FlatOptimizer(Tracked):
             named = {context.tensor_names[id(span.parameter)]: span for span in spans}
             states.append(state := self._common(plan, list(named), rest["state"]))
             for name, span in named.items():
-                for key in entries.get(name, {}).keys() & cut:
+                # In the saved order, since that of a set differs between processes.
+                for key in filter(cut.__contains__, entries.get(name, {})):
                     if key not in state:
                         state[key] = self._tensor_for(plan, f"{prefix}{name}.{key}", master, key)
                     targets[f"{prefix}{name}.{key}"] = span.of(state[key])

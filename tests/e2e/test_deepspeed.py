@@ -137,6 +137,28 @@ def test_a_killed_job_resumes_to_the_same_bits(tmp_path, setup):
     kill_twice_and_resume(tmp_path, SETUPS[setup], 3 if setup[0] == "2" else 2)
 
 
+def test_a_resume_keeps_the_order_of_the_optimizers_state(location):
+    """Ranks compare it. These are forked and hash text alike, so they would agree on any order."""
+    keys = list("abcdefghij")
+
+    class Many(torch.optim.SGD):
+        def step(self):
+            for one in (one for group in self.param_groups for one in group["params"]):
+                self.state[one] = self.state[one] or {key: torch.ones_like(one) for key in keys}
+
+    def job(steps):
+        engine = build(2, optimizer=Many)
+        with sw.Run(location) as run:
+            run.track(model=engine)
+            for _ in run.steps(steps):
+                update(engine)
+
+    for steps in 1, 2:
+        on_ranks(1, job, steps)
+    state = sw.open(location).latest().read("optimizer")["state"]
+    assert {tuple(own) for own in state.values()} == {tuple(keys)}
+
+
 def load_cpu_adam():
     deepspeed.ops.op_builder.CPUAdamBuilder().load(verbose=False)
 
