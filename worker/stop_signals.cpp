@@ -18,7 +18,7 @@ struct Catcher {
   std::atomic<int> arrivals{0};
   std::atomic<pid_t> process{0};
   int users = 0;
-  struct sigaction earlier {};
+  struct sigaction earlier{};
 };
 std::mutex catchers_mutex;
 std::array<Catcher, NSIG> catchers;
@@ -91,7 +91,7 @@ StopSignals::StopSignals(std::vector<int> signals) : signals_(std::move(signals)
     }
     if (catcher.users++ > 0) continue;
     catcher.arrivals = 0;
-    struct sigaction action {};
+    struct sigaction action{};
     action.sa_handler = on_signal;
     action.sa_flags = SA_RESTART | SA_ONSTACK;
     sigaction(signal, &action, &catcher.earlier);

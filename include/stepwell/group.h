@@ -30,8 +30,8 @@ class Group {
   using Exchange = std::function<void(const std::vector<Transfer>& sends,
                                       const std::vector<Transfer>& receives)>;
 
-  // The ranks that mpirun or srun started, or this process alone if neither started it. MPI is
-  // loaded only in the first case; a failure there is an error, never a group of one.
+  // The ranks that a launcher started, joined by MPI or else by stepwell's own links; or this
+  // process alone if none started it. A failure to meet is an error, never a group of one.
   [[nodiscard]] static Group from_launcher(Duration timeout = std::chrono::minutes(10));
 
   [[nodiscard]] static Group alone();

@@ -64,7 +64,7 @@ def build_wheel(
             raise
 
     print(
-        "This machine lacks something that stepwell needs, so it is built with conda-forge's tools.",
+        "This machine lacks something that the build needs, so conda-forge's tools are used.",
         file=sys.stderr,
     )
     threads = "t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""

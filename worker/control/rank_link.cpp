@@ -258,9 +258,8 @@ void RankLink::send_to_master(const ToMaster& message) {
 }
 
 void RankLink::report_progress() {
-  auto beat = mailbox_.with([](const Rank& rank) {
-    return to_master::Beat{rank.progress, rank.pace};
-  });
+  auto beat =
+      mailbox_.with([](const Rank& rank) { return to_master::Beat{rank.progress, rank.pace}; });
   inspector_.add_waiting_to(beat.pace);
   send_(std::move(beat));
 }

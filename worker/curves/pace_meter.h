@@ -33,7 +33,7 @@ class PaceMeter {
     std::int64_t moves = 0;
   };
 
-  Sample first_;  // of the job's mean
+  Sample first_;                 // of the job's mean
   std::vector<Window> windows_;  // by rank
   SlowRanks slow_ranks_;
 };

@@ -166,14 +166,14 @@ void take_capture(int /*signal*/, siginfo_t* /*info*/, void* context) {
 // since.
 int capture_signal() {
   const auto handler_of = [](int signal) {
-    struct sigaction action {};
+    struct sigaction action{};
     sigaction(signal, nullptr, &action);
     return action.sa_sigaction;
   };
   static const int chosen = [&] {
     for (int signal = SIGRTMAX - 8; signal > SIGRTMIN; --signal) {
       if (handler_of(signal) != nullptr) continue;
-      struct sigaction action {};
+      struct sigaction action{};
       action.sa_sigaction = take_capture;
       action.sa_flags = SA_SIGINFO | SA_RESTART | SA_ONSTACK;
       if (sigaction(signal, &action, nullptr) == 0) return signal;

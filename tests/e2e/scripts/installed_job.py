@@ -1,4 +1,4 @@
-"""A PyTorch job on two ranks whose rank 1 is killed once. It checks the weights that it ends with."""
+"""A PyTorch job on two ranks whose rank 1 is killed once. It checks its last weights."""
 
 import os
 import signal
