@@ -18,6 +18,7 @@ from ._lanes_buffers import Buffer, Layout, Tally
 from ._lanes_direct import direct_writes
 from ._lanes_overlap import EarlyWrites
 from ._lanes_sharing import SharedOptimizer
+from ._lanes_watch import GradientWatch
 from ._options import interval, whole
 from ._run import Run
 from ._torch_arrays import is_sharded
@@ -91,7 +92,9 @@ class Lanes:
         if audit_time:
             raise InvalidError("audit takes steps or epochs, such as 100 or '1 epoch', and no time")
         self._run, self._batches, self._scaler, self._direct = run, batches, scaler, direct
-        self._layout = Layout(_trainable(model))
+        parameters = _trainable(model)
+        self._layout = Layout(parameters)
+        self._watch = GradientWatch(run, model, parameters)
         self._early = EarlyWrites(self._layout, run._started)
         self._loss = torch.tensor(math.nan)
         torch.set_num_threads(whole("threads", threads, 1))
@@ -118,6 +121,7 @@ class Lanes:
 
     def __iter__(self) -> Iterator[Lane]:
         position = self._batches.position
+        self._watch.before_pass()
         if self._scaler is not None:
             # It sets itself up at its first use, which a rank without a lane would never make.
             self._scaler.scale(torch.zeros((), device=self._layout.device))
@@ -129,6 +133,7 @@ class Lanes:
                     "this step's lanes are handed out again, and the sum no longer overlaps the "
                     "backward pass. To keep that, treat gradients alike in every lane"
                 )
+        self._watch.after_pass()
         # What the optimizer draws must not depend on which lane this rank did last.
         self._seed(position, self.count)
         self._batches.position = position + 1

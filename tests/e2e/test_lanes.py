@@ -241,3 +241,36 @@ def check_lanes_of_a_slow_rank(location, rebalance):
 @pytest.mark.parametrize("rebalance", [True, False])
 def test_lanes_move_off_a_slow_rank_unless_told_not_to(location, rebalance):
     on_ranks(2, check_lanes_of_a_slow_rank, location, rebalance)
+
+
+def train_linear(location, update, others=(), frozen=False):
+    model, batches = nn.Linear(2, 2), sw.Batches(8, 8)
+    model.weight.requires_grad_(not frozen)
+    optimizer = torch.optim.AdamW([*model.parameters(), *others], fused=True)
+    with sw.Run(location) as run:
+        lanes = Lanes(run, model, batches, 2)
+        run.track(model=model, optimizer=optimizer, data=batches, others=list(others))
+        for step in run.steps(4):
+            for lane in lanes:
+                lane.backward(model(torch.ones(2)).sum() + sum(others))
+            update(step, model, optimizer)
+
+
+def test_a_parameter_that_is_unfrozen_later_is_refused(location):
+    with pytest.raises(sw.InvalidError, match="'weight' was unfrozen"):
+        train_linear(location, lambda _, model, __: model.requires_grad_(), frozen=True)
+
+
+@pytest.mark.parametrize(
+    ("update", "others", "warning"),
+    [
+        (lambda _, __, optimizer: optimizer.step(), 0, None),
+        (lambda _, model, __: [p.data.sub_(p.grad) for p in model.parameters()], 0, None),
+        (lambda step, _, optimizer: step % 2 and optimizer.step(), 0, "which no update has used"),
+        (lambda _, __, optimizer: optimizer.step(), 1, "neither averaged nor cleared"),
+    ],
+)
+def test_gradients_that_lanes_lose_are_warned_of(location, capfd, update, others, warning):
+    train_linear(location, update, [nn.Parameter(torch.ones(())) for _ in range(others)])
+    warnings = [line for line in capfd.readouterr().err.splitlines() if "warning" in line]
+    assert [warning in line for line in warnings] == [True] * bool(warning), warnings
