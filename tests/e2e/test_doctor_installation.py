@@ -70,6 +70,8 @@ def test_an_mpi_that_goes_unused_is_a_warning_and_none_is_not(processes, package
     ("settings", "status", "check", "words"),
     [
         ("RANK=0 WORLD_SIZE=2", 0, "launcher", "MASTER_ADDR is not set"),
+        ("JOB_COMPLETION_INDEX=1 MASTER_ADDR=127.0.0.1", 0, "launcher", "WORLD_SIZE is not set"),
+        ("WORLD_SIZE=2 MASTER_ADDR=127.0.0.1", 0, "launcher", "RANK is not set"),
         ("RANK=2 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1", 2, "launcher", "ranks count from 0"),
         ("STEPWELL_INTERFACE=none0", 2, "network", "name one of: .*lo "),
     ],

@@ -187,3 +187,9 @@ def test_build_mpi_gives_an_installed_package_its_module(site, tmp_path, locatio
     variables = ENVIRONMENT | {"PYTHONPATH": str(package.parent)}
     job = site.mpirun(sys.executable, SCRIPTS / "carried_job.py", location, env=variables)
     assert job.stdout == "3 ranks, with MPI\n"
+
+
+def test_doctor_alone_names_an_mpirun_that_the_module_does_not_suit(processes):
+    path = {"PATH": f"{install('mpich')}:{processes.environment['PATH']}"}
+    said = processes.run(PROGRAM, "doctor", env=path).stdout
+    assert re.search(r"warning +MPI .*does not work with .*mpich.*build-mpi", said), said

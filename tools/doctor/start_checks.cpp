@@ -6,19 +6,18 @@
 #include "launch/plan.h"
 #include "tools/doctor/host_checks.h"
 #include "transport/meeting/start.h"
+#include "transport/mpi/module.h"
 #include "transport/networks.h"
 
 namespace stepwell {
 namespace {
 
+using Kind = launch::Launcher::Kind;
+
 // With no launcher, only `launch`'s choice of one can be checked.
-void check_launch(Findings& findings) try {
-  using Kind = launch::Launcher::Kind;
-  if (lacks_master_address(environment_variable)) {
-    throw invalid(
-        "WORLD_SIZE speaks of other ranks, but MASTER_ADDR is not set, so this process is alone; "
-        "set it to the host of rank 0, or unset WORLD_SIZE");
-  }
+std::optional<Kind> check_launch(Findings& findings) try {
+  if (const auto missing = describe_missing_variable(environment_variable))
+    throw invalid("{}", *missing);
   const Kind kind = launch::make_plan({.command = {"true"}, .ranks = 1}).launcher.kind;
   const std::string choice =
       kind == Kind::kLocal
@@ -28,11 +27,19 @@ void check_launch(Findings& findings) try {
                fmt::format("none started this process, and `stepwell launch` would {}. To test "
                            "several ranks, start `stepwell doctor` as you start a job",
                            choice));
+  return kind;
 } catch (const Error& error) {
   findings.add("launcher", Findings::Outcome::kWarning, error.what());
+  return std::nullopt;
 }
 
-void check_mpi(const StartDescription& start, Findings& findings) {
+void check_mpi(StartDescription start, std::optional<Kind> chosen, Findings& findings) {
+  if (start.why_no_mpi.empty() && (chosen == Kind::kMpirun || chosen == Kind::kHydra) &&
+      !MpiModule::find().suits(chosen == Kind::kHydra ? Launcher::Protocol::kPmi
+                                                      : Launcher::Protocol::kOrte)) {
+    start.why_no_mpi = fmt::format("the MPI module is for {}, which does not work with {}",
+                                   start.mpi, launch::path_of_program("mpirun"));
+  }
   if (start.why_no_mpi.empty()) return findings.add("MPI", Findings::Outcome::kOk, start.mpi);
   const bool on_offer = start.launcher ? start.launcher->protocol != Launcher::Protocol::kNone
                                        : !launch::path_of_program("mpirun").empty();
@@ -47,6 +54,7 @@ void check_mpi(const StartDescription& start, Findings& findings) {
 
 Group check_start(Duration patience, const Interruption& interruption, Findings& findings) {
   std::optional<StartDescription> start;
+  std::optional<Kind> chosen;
   Group group = Group::alone();
   try {
     start = describe_start();
@@ -57,14 +65,14 @@ Group check_start(Duration patience, const Interruption& interruption, Findings&
           fmt::format("{} started {}{}", start->launcher->name, count_of(group.size(), "rank"),
                       group.size() > 1 ? ", which met " + start->meeting : ""));
     } else {
-      check_launch(findings);
+      chosen = check_launch(findings);
     }
   } catch (const Error& error) {
     if (error.code() == ErrorCode::kInterrupted) throw;
     findings.fail("launcher", error);
   }
   if (start) {
-    check_mpi(*start, findings);
+    check_mpi(*start, chosen, findings);
   } else {
     findings.add("MPI", Findings::Outcome::kSkipped, "mend what `launcher` says first");
   }

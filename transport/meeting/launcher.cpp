@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <fstream>
 
 #include "base/error.h"
@@ -154,9 +155,21 @@ std::optional<Launcher> find_launcher(const Variables& variables) {
   return LauncherFinder(variables).find();
 }
 
-bool lacks_master_address(const Variables& variables) {
-  return LauncherFinder(variables).has_rank() && !variables("MASTER_ADDR") &&
-         whole_number(variables("WORLD_SIZE").value_or("")) > 1;
+std::optional<std::string> describe_missing_variable(const Variables& variables) {
+  const bool has_rank = LauncherFinder(variables).has_rank();
+  const bool has_address = variables("MASTER_ADDR").has_value();
+  const std::optional<std::string> size = variables("WORLD_SIZE");
+  if (size && whole_number(*size) <= 1) return std::nullopt;
+  if (std::ranges::count(std::array{has_rank, has_address, size.has_value()}, true) != 2) {
+    return std::nullopt;
+  }
+  return fmt::format(
+      "{} is not set, so this process is alone. To meet other ranks it needs RANK (or "
+      "JOB_COMPLETION_INDEX), WORLD_SIZE, and MASTER_ADDR as the host of rank 0; or set "
+      "WORLD_SIZE=1",
+      !has_rank ? "RANK"
+      : !size   ? "WORLD_SIZE"
+                : "MASTER_ADDR");
 }
 
 }  // namespace stepwell

@@ -26,7 +26,7 @@ using Variables = std::function<std::optional<std::string>(const char* name)>;
 // Nothing if this process is alone. Throws kInvalid for variables that make no sense.
 [[nodiscard]] std::optional<Launcher> find_launcher(const Variables& variables);
 
-// Whether the variables speak of other ranks, but not of where to find them.
-[[nodiscard]] bool lacks_master_address(const Variables& variables);
+// For a process that is alone: a warning if the variables speak of other ranks but one is missing.
+[[nodiscard]] std::optional<std::string> describe_missing_variable(const Variables& variables);
 
 }  // namespace stepwell

@@ -114,12 +114,9 @@ Group launched_group(Duration timeout, const Poll& poll) {
   stand_by();
   const std::optional<Launcher> launcher = find_launcher(environment_variable);
   if (!launcher) {
-    if (static std::once_flag once; lacks_master_address(environment_variable)) {
-      std::call_once(once, [] {
-        Logger().warn(
-            "WORLD_SIZE speaks of other ranks, but MASTER_ADDR is not set, so this process is "
-            "alone; set it to the host of rank 0, or unset WORLD_SIZE");
-      });
+    if (const auto missing = describe_missing_variable(environment_variable)) {
+      static std::once_flag once;
+      std::call_once(once, [&] { Logger().warn("{}", *missing); });
     }
     return Group::alone();
   }
