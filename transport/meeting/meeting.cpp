@@ -243,7 +243,7 @@ class MeetingGuest {
 
   // Nothing if that rank 0 is not there, or goes: it may be an earlier attempt's.
   std::optional<MeetingAnswer> visit() {
-    struct Outdated {};
+    struct Outdated : std::exception {};
     Invitation invitation = Invitation::decode(invitation_);
     invitation.secret += shared_secret();
     std::promise<std::optional<MeetingAnswer>> promise;
@@ -253,7 +253,7 @@ class MeetingGuest {
     std::shared_ptr<Connection> host;
     try {
       host = connect(loop, invitation, greeting_, meeting_.timeout - time_since(start_), [&] {
-        if (look()) throw Outdated{};
+        if (look()) throw Outdated();
       });
     } catch (const Outdated&) {
       return std::nullopt;

@@ -92,8 +92,7 @@ Settings run_identity(const RunOptions& options) {
 }
 
 std::string summing_processor(const RunOptions& options) {
-  return sums_on_gpu(options) ? Gpu(options.gradients.device).facts().name.data()
-                              : processor_type();
+  return sums_on_gpu(options) ? Gpu(options.gradients.device).facts().name : processor_type();
 }
 
 Roster compare_ranks(RankLink& link, const Settings& library_versions, const TrackedState& state) {
