@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from . import _core, _gloo, _group, _torch_store, _workers
+from ._errors import InvalidError
 from ._lanes import Lane, Lanes
 
 __all__ = ["Lane", "Lanes", "init_process_group", "protect_worker"]
@@ -35,7 +36,11 @@ def init_process_group(backend: str | None = None) -> torch.device:
         prefix = _group.world().broadcast(f"stepwell/{secrets.token_hex(8)}")
         store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined,unused-ignore]
     else:
-        store, rank, size = _store(group), group.rank, group.size
+        try:
+            store, rank, size = _store(group), group.rank, group.size
+        except InvalidError as error:  # as in an elastic job
+            _core.tell_launch_of_refusal(str(error))
+            raise
     with _gloo.chosen_interface(group.one_host if group else None):
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     if group is not None:
