@@ -12,6 +12,7 @@ from datetime import timedelta
 
 from . import _core, _jax_group, _torch_store
 from ._errors import InvalidError
+from ._options import nanoseconds
 
 START_TIMEOUT = timedelta(minutes=10)
 _EXIT_PATIENCE_SECONDS = 2
@@ -105,7 +106,7 @@ def world(location: bytes | None = None, needs_all: bool = False) -> _core.Group
     elif _torch_ranks() > 1 or _has_torchs_store():
         group = _torch_store.open_group(START_TIMEOUT)
     else:
-        group = _core.Group.from_launcher(START_TIMEOUT // timedelta(microseconds=1) * 1000)
+        group = _core.Group.from_launcher(nanoseconds("timeout", START_TIMEOUT))
     # A process that is alone may yet join others.
     if group.size > 1:
         _world = group

@@ -10,6 +10,7 @@ from typing import Any
 
 from . import _core, _gloo
 from ._errors import InvalidError, RankFailedError
+from ._options import nanoseconds
 
 _KEY = "stepwell/invitation"
 
@@ -34,8 +35,8 @@ def open_group(timeout: timedelta) -> _core.Group:
 
     one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
     interface = "" if one_host else _gloo.interface_for_links()
-    nanoseconds = timeout // timedelta(microseconds=1) * 1000
-    return _core.Group.from_store(rank, size, one_host, interface, post, read, nanoseconds)
+    limit = nanoseconds("timeout", timeout)
+    return _core.Group.from_store(rank, size, one_host, interface, post, read, limit)
 
 
 def of_launcher(distributed: Any, timeout: timedelta) -> tuple[Any, int, int]:

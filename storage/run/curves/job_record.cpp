@@ -99,7 +99,7 @@ void inherit_after_regroup(JobRecord& record, const JobRecord& earlier) {
   const Ledger own = std::exchange(record.ledger, earlier.ledger);
   Ledger& all = record.ledger;
   const Duration gap = time_between(earlier.job.last_seen_unix_ms, record.job.began_unix_ms);
-  // A master that was lost had trained on, but not until its next record was due.
+  // A master that was lost had trained on, but at most until its next record was due.
   const bool trained_on = record.job.first_step > earlier.job.last_step + 1;
   const Spent between = Spent::by(earlier.job.ranks, std::min(gap, record.written_every));
   const Spent silence = Spent::by(earlier.job.ranks, gap - between.time);
